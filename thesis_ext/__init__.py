@@ -1,0 +1,39 @@
+"""Manifold projection, a causal information bottleneck and generalization bounds, for PyTorch.
+
+Public names load on first use, so that a feature's libraries are imported only by those who use it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    pass
+
+__version__ = "0.1.0"
+
+_SUBPACKAGES = ("bounds", "robustness")
+_HOMES = {
+    "AdamSolver": "projection",
+    "ManifoldProjection": "projection",
+    "Projection": "projection",
+    "QuasiNewtonSolver": "projection",
+    "Status": "projection",
+    "fit_surface": "surface.training",
+    "SurfaceModel": "surface.model",
+    "CausalIB": "bottleneck",
+    "Forecaster": "forecasting",
+    "read_series": "io.series",
+}
+__all__ = [*_HOMES, *_SUBPACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,3 @@
+from thesis_ext.cli import main
+
+main()

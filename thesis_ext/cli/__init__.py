@@ -1,0 +1,23 @@
+"""The `thesis-ext` command: argument parsing and printing only.
+
+Commands import torch and the features inside their bodies, which keeps `--help` quick.
+"""
+
+import sys
+
+import typer
+
+app = typer.Typer(
+    help="Manifold projection, information-bottleneck forecasting and generalization bounds.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    """Run the command line. Bad input ends with one line that names the cause, and exit status 1."""
+    try:
+        app(prog_name="thesis-ext")
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
