@@ -7,12 +7,20 @@ import sys
 
 import typer
 
+from thesis_ext.cli.reproduce import reproduce
+
 app = typer.Typer(
     help="Manifold projection, information-bottleneck forecasting and generalization bounds.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(reproduce)
+
+
+@app.callback()
+def _group() -> None:
+    """Makes typer ask for a command's name however few commands there are."""
 
 
 def main() -> None:
