@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
+    from .bottleneck import CausalIB as CausalIB
+
 
 __version__ = "0.1.0"
 

@@ -1,0 +1,32 @@
+"""The noise behind `CausalIB.predict`, a function of seed, absolute step and path alone."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BLOCK_STEPS = 64
+
+
+def path_noise(seed: int, start: int, steps: int, samples: int, latent_size: int, like: Tensor) -> Tensor:
+    """Standard normal noise, (steps, paths, latent), from absolute step `start`; one path of zeros if `samples` is 0.
+
+    The result may be a view of a cached block, and must not be written to.
+    """
+    if samples == 0:
+        return like.new_zeros(steps, 1, latent_size)
+    first, offset = divmod(start, _BLOCK_STEPS)
+    last = (start + steps - 1) // _BLOCK_STEPS
+    blocks = [_block(seed, index, samples, latent_size, like.device, like.dtype) for index in range(first, last + 1)]
+    return (blocks[0] if first == last else torch.cat(blocks))[offset : offset + steps]
+
+
+@lru_cache(maxsize=16)
+def _block(seed: int, index: int, samples: int, latent_size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    # NumPy promises never to change RandomState's stream, so a saved model keeps its forecasts.
+    generator = np.random.RandomState(np.random.PCG64([index, seed % 2**64]))
+    draws = generator.standard_normal(((samples + 1) // 2, _BLOCK_STEPS, latent_size))
+    # Paths come in mirrored pairs, which cancels the part of the mean's sampling error that is linear in the noise.
+    paths = np.stack([draws, -draws], axis=1).reshape(-1, _BLOCK_STEPS, latent_size)[:samples]
+    return torch.from_numpy(paths.swapaxes(0, 1).copy()).to(device, dtype)
