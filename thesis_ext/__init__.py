@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .bottleneck import CausalIB as CausalIB
+    from .io.series import read_series as read_series
 
 
 __version__ = "0.1.0"

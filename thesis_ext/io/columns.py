@@ -1,0 +1,42 @@
+"""Finding a column by the name a person types."""
+
+import difflib
+import unicodedata
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
+
+Label = TypeVar("Label", bound=Hashable)
+_MOST_LISTED = 20
+
+
+def fold(name: object) -> str:
+    """A name without its case, padding and Unicode spelling."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+def listing(names: Iterable[object]) -> str:
+    """Quoted names for a message; a long list is cut short."""
+    quoted = [repr(name) for name in names]
+    rest = len(quoted) - _MOST_LISTED
+    return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def find_column(columns: Iterable[Label], name: object, left_out: Mapping[str, str] | None = None) -> Label:
+    """The one of `columns` that `name` means, whatever its case or padding. An exact match wins.
+
+    Raises ValueError if there is none or several. The message suggests the nearest name, or gives the reason
+    from `left_out` (see `Report.left_out`) if the column is in the file but was not read as numbers.
+    """
+    labels = list(columns)
+    matches = [label for label in labels if label == name] or [label for label in labels if fold(label) == fold(name)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ValueError(f"{name!r} matches several columns: {listing(matches)}; give one name exactly")
+    for label, reason in (left_out or {}).items():
+        if fold(label) == fold(name):
+            raise ValueError(f"column {label!r} was not read as numbers: {reason}")
+    folded = {fold(label): label for label in labels}
+    near = [key for key in folded if key.startswith(fold(name))] or difflib.get_close_matches(fold(name), folded, 1)
+    suggestion = f" (did you mean {folded[near[0]]!r}?)" if near else ""
+    raise ValueError(f"there is no column {name!r}{suggestion}; the columns are {listing(labels)}")
