@@ -1,0 +1,154 @@
+// The widest vector of floats of the instruction set being compiled, and its elementary functions.
+#pragma once
+
+#include <stdint.h>
+
+#include "core/math.h"
+#include "cpu/isa.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace tx::cpu {
+inline namespace TX_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
+using BitVec = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+TX_INLINE int padded(int count) { return round_up(count, kLanes); }
+
+// x - 0 is x for every x, so this compiles to a bare broadcast.
+TX_INLINE Vec splat(float x) { return x - Vec{}; }
+
+TX_INLINE Vec load(const float* from) {
+  Vec v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+TX_INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
+
+// a * b + c. Left to itself, a compiler may fuse this in one loop and not in another, which changes the rounding.
+TX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+TX_INLINE void copy(float* to, const float* from, int64_t count) { __builtin_memcpy(to, from, count * sizeof(float)); }
+
+TX_INLINE void fill(float* to, float value, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = value;
+}
+
+// Combines the lanes pairwise, in a fixed order.
+template <class Combine>
+TX_INLINE float reduce(Vec v, Combine combine) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &v, sizeof v);
+  for (int half = kLanes / 8; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
+  }
+  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+}
+
+TX_INLINE float sum(Vec v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
+
+TX_INLINE float least(Vec v) {
+  return reduce(v, [](auto a, auto b) { return lesser(a, b); });
+}
+
+}  // namespace TX_ISA
+}  // namespace tx::cpu
+
+namespace tx {
+
+// Accurate to a few units in the last place, except that erfc has an absolute error of 5e-7. All keep NaN.
+template <>
+struct Math<cpu::Vec> {
+  using Vec = cpu::Vec;
+  using BitVec = cpu::BitVec;
+
+  static TX_INLINE Vec splat(float x) { return cpu::splat(x); }
+
+  static TX_INLINE Vec sqrt(Vec x) {
+    for (int i = 0; i < cpu::kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+  }
+
+  // The argument is held within [-87, 88], so the result is always a positive, finite, normal number.
+  static TX_INLINE Vec exp(Vec x) {
+    const Split e = split_exp(x);
+    return e.power * e.excess + e.power;
+  }
+
+  static TX_INLINE Vec expm1(Vec x) {
+    const Split e = split_exp(x);
+    return e.power * e.excess + (e.power - 1.0f);
+  }
+
+  // For positive, normal x. With x = 2^n m and m near 1, log m = 2 atanh(s) for s = (m - 1) / (m + 1).
+  static TX_INLINE Vec log(Vec x) {
+    const cpu::IntVec n = (cpu::IntVec)((BitVec)x - 0x3f3504f3u) >> 23;  // The constant is sqrt(1/2).
+    const Vec m = (Vec)((BitVec)x - ((BitVec)n << 23)), s = (m - 1.0f) / (m + 1.0f), q = s * s;
+    const Vec series = s * (2.0f + q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7 + q * (2.0f / 9)))));
+    return x < splat(__builtin_inff()) ? __builtin_convertvector(n, Vec) * 0.69314718f + series : x;
+  }
+
+  // The second term restores what rounding 1 + x lost.
+  static TX_INLINE Vec log1p(Vec x) {
+    const Vec u = 1.0f + x;
+    return log(u) + (x - (u - 1.0f)) / u;
+  }
+
+  // Abramowitz and Stegun, formula 7.1.26.
+  static TX_INLINE Vec erfc(Vec x) {
+    const Vec t = 1.0f / (1.0f + 0.3275911f * magnitude(x));
+    const Vec series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    const Vec tail = t * series * exp(-x * x);
+    return x < Vec{} ? 2.0f - tail : tail;
+  }
+
+  static TX_INLINE Vec tanh(Vec x) {
+    const Vec e = expm1(2.0f * lesser(x, splat(10.0f)));
+    return e / (e + 2.0f);
+  }
+
+ private:
+  struct Split {
+    Vec power, excess;  // exp(x) = power * (1 + excess), and power is a power of two.
+  };
+
+  static TX_INLINE Split split_exp(Vec x) {
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer, with the exponent's bias, in the low bits.
+    constexpr float kRound = 12582912.0f + 127.0f;
+    x = clamp(x, splat(-87.0f), splat(88.0f));
+    const Vec shifted = x * 1.44269504f + kRound, n = shifted - kRound;
+    const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // log 2 in two parts, the first exact when multiplied.
+    const Vec series = 0.49999998f + r * (0.16666543f + r * (0.04166720f + r * (0.00836653f + r * 0.00138826f)));
+    return {(Vec)((BitVec)shifted << 23), r + r * r * series};
+  }
+};
+
+}  // namespace tx

@@ -1,0 +1,30 @@
+"""Builds the compiled module with CMake and Ninja. The build needs no torch; `CMAKE_ARGS` passes options on."""
+
+import os
+import shlex
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        options = [
+            "-GNinja",
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={Path(self.get_ext_fullpath(ext.name)).parent.resolve()}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+        ]
+        # A build folder left by an isolated build names tools that are gone, so each environment gets its own.
+        folder = Path(self.build_temp, f"cmake-{zlib.crc32(pybind11.get_cmake_dir().encode()):08x}")
+        subprocess.run(["cmake", "-S", Path(__file__).parent.resolve(), "-B", folder, *options], check=True)
+        subprocess.run(["cmake", "--build", folder], check=True)
+
+
+setup(ext_modules=[Extension("thesis_ext._native", sources=[])], cmdclass={"build_ext": CMakeBuild})

@@ -1,0 +1,48 @@
+"""Loads the compiled module and lends it torch's threads."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+try:
+    native: Any = import_module("thesis_ext._native")
+except ModuleNotFoundError as error:
+    raise ImportError("thesis-ext's kernels are not built; run `pip install .` or `make install`") from error
+
+_libtorch = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
+native.set_parallel_for(ctypes.cast(ctypes.CDLL(str(_libtorch)).torch_parallel_for, ctypes.c_void_p).value)
+
+# OpenMP's threads do not survive a fork: a child that opens a parallel region would wait for them for ever.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+def address(tensor: Tensor | None) -> int:
+    """The pointer to pass for an optional tensor."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def workspace(size: int, device: torch.device | str = "cpu") -> Tensor:
+    """Uninitialised scratch memory of `size` bytes, aligned to a cache line."""
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+_library = torch.library.Library("thesis_ext", "FRAGMENT")
+
+
+def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register `kernel` as `torch.ops.thesis_ext.<name>` for CPU and CUDA tensors, and return the op.
+
+    `torch.library.custom_op` would do too, but its first call imports `torch._dynamo`, which takes over a second.
+    """
+    name = _library.define(schema)
+    for device in ("CPU", "CUDA"):
+        _library.impl(name, kernel, device)
+    torch.library.register_fake(f"thesis_ext::{name}", fake, lib=_library)
+    return getattr(torch.ops.thesis_ext, name).default
