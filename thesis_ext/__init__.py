@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import bounds as bounds
     from .bottleneck import CausalIB as CausalIB
     from .io.series import read_series as read_series
 

@@ -1,0 +1,94 @@
+"""A scikit-learn estimator and a data set, seen as a learner and the population that it samples."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import clone, is_classifier
+from sklearn.dummy import DummyClassifier
+from sklearn.utils import _safe_indexing, get_tags, indexable
+
+from thesis_ext.bounds._checks import Floats, count
+
+Rows = NDArray[np.int64]
+PredictionLoss = Callable[[Any, Any], ArrayLike]
+
+_LEAST_PROBABILITY = 1e-3
+LOSS_RANGES = {
+    "zero_one": (0.0, 1.0),
+    "log_loss": (0.0, -math.log(_LEAST_PROBABILITY)),
+    "absolute": None,
+    "squared": None,
+}
+
+
+class Pool:
+    """Samples are row numbers of (X, y), drawn with replacement or, within one run, without."""
+
+    def __init__(self, estimator: Any, X: Any, y: Any, n: int, replace: bool = True) -> None:
+        self.estimator, self.n, self.replace = clone(estimator), count("n", n), replace
+        self.X, self.y = indexable(X, np.asarray(y))
+        if self.y.shape[1:] == (1,):
+            self.y = self.y[:, 0]
+        if not len(self.y):
+            raise ValueError("the data set has no rows")
+        if not replace and 2 * self.n > len(self.y):
+            raise ValueError(f"replace=False needs 2n = {2 * self.n} rows, but the data set has {len(self.y)}")
+        if get_tags(estimator).input_tags.pairwise:
+            raise ValueError("an estimator with a precomputed kernel or metric cannot be refitted on sampled rows")
+        self._seeds = [name for name in self.estimator.get_params() if name.split("__")[-1] == "random_state"]
+
+    def scope(self) -> str:
+        """The population that results describe, to follow an estimate's target."""
+        if not self.replace:
+            return f", over disjoint training and test sets from these {len(self.y):,} rows"
+        seen = 1 - (1 - 1 / len(self.y)) ** self.n
+        return f", for draws with replacement from these {len(self.y):,} rows ({seen:.0%} of test rows were trained on)"
+
+    def require_classifier(self, user: str) -> None:
+        """Raise `ValueError` unless the estimator is a classifier."""
+        if not is_classifier(self.estimator):
+            raise ValueError(f"{user} needs a classifier, which {type(self.estimator).__name__} is not")
+
+    def sample(self, size: int, rng: np.random.Generator) -> Rows:
+        """Draw `size` row numbers."""
+        return rng.choice(len(self.y), size, replace=self.replace)
+
+    def learn(self, rows: Rows, rng: np.random.Generator) -> Any:
+        """Fit a clone, seeded from `rng`. Given one class only, which many classifiers refuse, predict that class."""
+        y = self.y[rows]
+        if is_classifier(self.estimator) and (y == y[0]).all():
+            return DummyClassifier().fit(np.zeros((len(y), 1)), y)
+        fallback, *seeds = rng.integers(2**31, size=len(self._seeds) + 1).tolist()
+        model = clone(self.estimator).set_params(**dict(zip(self._seeds, seeds, strict=True)))
+        # Parts without a parameter to set, such as a shuffling splitter, draw from NumPy's global generator.
+        state = np.random.get_state()
+        np.random.seed(fallback)
+        try:
+            return model.fit(_safe_indexing(self.X, rows), y)
+        finally:
+            np.random.set_state(state)
+
+    def predict(self, rows: Rows, model: Any) -> NDArray[Any]:
+        """The model's predictions, shaped like the rows' targets."""
+        return np.asarray(model.predict(_safe_indexing(self.X, rows))).reshape(self.y[rows].shape)
+
+    def loss(self, loss: str | PredictionLoss, rows: Rows, model: Any) -> ArrayLike:
+        """One loss for each row. With several outputs, errors are summed, and any wrong label is a miss."""
+        if loss == "log_loss":
+            return self._log_loss(rows, model)
+        truth, predicted = self.y[rows], self.predict(rows, model)
+        if callable(loss):
+            return loss(truth, predicted)
+        if loss == "zero_one":
+            return (truth != predicted).reshape(len(rows), -1).any(axis=1)
+        errors = np.abs(truth.astype(float) - predicted).reshape(len(rows), -1)
+        return (errors**2 if loss == "squared" else errors).sum(axis=1)
+
+    def _log_loss(self, rows: Rows, model: Any) -> Floats:
+        # A class that the training set lacked matches no column, and so has probability 0.
+        matches = self.y[rows, None] == model.classes_
+        probability = (model.predict_proba(_safe_indexing(self.X, rows)) * matches).sum(axis=1, dtype=np.float64)
+        return -np.log(np.clip(probability, _LEAST_PROBABILITY, 1))
