@@ -44,11 +44,8 @@ def _gaussian(figure: Figure, sweeps: dict[str, Rows]) -> None:
         rows = sweeps[sweep]
         x = _exact_curves(axes, rows, key, label, title)
         _measured_gap(axes, x, rows)
-        for name, text, style in (
-            ("loss_space", "loss-space Wasserstein, estimated", "C3x"),
-            ("swap_1", "swap, estimated", "C2s"),
-        ):
-            axes.plot(x, [row[name]["value"] for row in rows], style, label=text)
+        for name, text, style in (("loss_space", "loss-space Wasserstein", "C3x"), ("swap_1", "swap", "C2+")):
+            axes.plot(x, [row[name]["value"] for row in rows], style, markersize=9, label=f"{text}, estimated")
     _finish(figure, "The mean of n draws from N(0, 1), with loss |x − w|. Lines are exact; Theorem 2.10 has p = 2", 4)
 
 
