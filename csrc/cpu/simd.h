@@ -40,6 +40,40 @@ TX_INLINE Vec load(const float* from) {
 
 TX_INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
 
+// All ones in the first `count` lanes.
+TX_INLINE IntVec first_lanes(int count) {
+  IntVec index{};
+  for (int i = 0; i < kLanes; ++i) index[i] = i;
+  return index < count;
+}
+
+TX_INLINE Vec keep_first(Vec v, int count) { return first_lanes(count) ? v : Vec{}; }
+
+// These two touch only the first `count` floats in memory, for `count` up to kLanes. The other lanes load as zero.
+TX_INLINE Vec load_first(const float* from, int count) {
+  if (__builtin_constant_p(count) && count == kLanes) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
+#else
+  return Vec{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, count > 3 ? from[3] : 0};
+#endif
+}
+
+TX_INLINE void store_first(float* to, Vec v, int count) {
+  if (__builtin_constant_p(count) && count == kLanes) return store(to, v);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#elif defined(__AVX2__)
+  _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
+#else
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) to[i] = v[i];
+  }
+#endif
+}
+
 // a * b + c. Left to itself, a compiler may fuse this in one loop and not in another, which changes the rounding.
 TX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
