@@ -5,6 +5,8 @@
 
 namespace tx::bindings {
 
+void bind_bottleneck(py::module_& m);
+
 void bind_runtime(py::module_& m) {
   m.attr("compiler") = TX_COMPILER;
   m.attr("isa") = cpu::isa_name(cpu::active_isa());
@@ -19,4 +21,7 @@ void bind_runtime(py::module_& m) {
 
 }  // namespace tx::bindings
 
-PYBIND11_MODULE(_native, m) { tx::bindings::bind_runtime(m); }
+PYBIND11_MODULE(_native, m) {
+  tx::bindings::bind_runtime(m);
+  tx::bindings::bind_bottleneck(m);
+}

@@ -1,17 +1,23 @@
 """`CausalIB`: checks its arguments, then hands them to the kernels or to the reference."""
 
 import math
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
+from .._ops.bottleneck import bottleneck_predict, can_fuse
+from .._ops.bottleneck_autograd import bottleneck_loss
 from . import reference
-from .network import GaussianLSTM
+from .network import GaussianLSTM, plain_weights
 from .noise import path_noise
 from .results import IBLoss, Prediction, StreamState
 
 # `predict` walks through a long series in pieces of about this many path-steps, which bounds its working memory.
-_PIECE_PATH_STEPS = 1 << 16
+_PIECE_PATH_STEPS = 1 << 17
+_LEAST_PIECE_STEPS = 8
 
 
 class CausalIB(nn.Module):
@@ -77,7 +83,8 @@ class CausalIB(nn.Module):
         Raises:
             ValueError: If a shape or device does not match, or `beta` is negative or not finite.
         """
-        like = next(self.parameters())
+        weights = self._fused_weights()
+        like = weights[0] if weights else cast(Tensor, self.encoder.lstm.weight_ih_l0)
         x = _checked("x", x, None, self.input_size, like)
         leading = x.shape[:2]
         if leading[1] == 0:
@@ -85,13 +92,18 @@ class CausalIB(nn.Module):
         y = _checked("y", y, leading, self.target_size, like)
         side = self._checked_side(side, leading, like)
         mask = None if mask is None else _checked_mask(mask, leading, like)
-        _checked_beta(beta)
+        beta_value = _checked_beta(beta)
         if noise is None:
             noise = torch.randn(*leading, self.latent_size, dtype=like.dtype, device=like.device)
         else:
             noise = _checked("noise", noise, leading, self.latent_size, like)
 
-        nll, kl = reference.bottleneck_loss(self.encoder, self.decoder, x, y, noise, mask, side)
+        if weights and not noise.requires_grad:
+            loss, nll, kl = bottleneck_loss(weights, x, y, noise, mask, side, beta_value)
+            if not isinstance(beta, Tensor):
+                return IBLoss(loss, nll, kl)
+        else:
+            nll, kl = reference.bottleneck_loss(self.encoder, self.decoder, x, y, noise, mask, side)
         return IBLoss(nll + beta * kl, nll, kl)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -119,22 +131,38 @@ class CausalIB(nn.Module):
         Raises:
             ValueError: If a shape or device does not match, `state`'s included, or `samples` is negative.
         """
-        like = next(self.parameters())
+        weights = self._fused_weights()
+        like = weights[0] if weights else cast(Tensor, self.encoder.lstm.weight_ih_l0)
         x = _checked("x", x, None, self.input_size, like)
         batch, steps = leading = x.shape[:2]
         side = self._checked_side(side, leading, like)
         paths = max(_whole_number("samples", samples, 0), 1)
         start, *states = self._checked_state(state, batch, paths, like)
 
+        if weights:
+            run = partial(bottleneck_predict, weights)
+        else:
+            run = partial(reference.bottleneck_predict, self.encoder, self.decoder)
+        piece_steps = max(_PIECE_PATH_STEPS // max(batch * paths, 1), _LEAST_PIECE_STEPS)
+        if batch and 0 < steps <= piece_steps:
+            mean, std, *states = run(x, side, path_noise(seed, start, steps, samples, self.latent_size, like), *states)
+            return Prediction(mean, std, StreamState(start + steps, *states))
+
         mean, std = x.new_empty(batch, steps, self.target_size), x.new_empty(batch, steps, self.target_size)
-        piece_steps = max(_PIECE_PATH_STEPS // max(batch * paths, 1), 1)
         for first in range(0, steps if batch else 0, piece_steps):
             piece = slice(first, min(first + piece_steps, steps))
             noise = path_noise(seed, start + first, piece.stop - first, samples, self.latent_size, like)
-            mean[:, piece], std[:, piece], *states = reference.bottleneck_predict(
-                self.encoder, self.decoder, x[:, piece], None if side is None else side[:, piece], noise, *states
-            )
+            side_piece = None if side is None else side[:, piece]
+            mean[:, piece], std[:, piece], *states = run(x[:, piece], side_piece, noise, *states)
         return Prediction(mean, std, StreamState(start + steps, *states))
+
+    def _fused_weights(self) -> list[Tensor] | None:
+        """The weights for the kernels, or None where only plain PyTorch gives the right answer."""
+        # torch.func's transforms and forward-mode autograd wrap tensors in ways that a kernel cannot see through.
+        if not self.fused or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return None
+        encoder, decoder = plain_weights(self.encoder), plain_weights(self.decoder)
+        return encoder + decoder if encoder and decoder and can_fuse(encoder + decoder) else None
 
     def _checked_side(self, side: Tensor | None, leading: torch.Size, like: Tensor) -> Tensor | None:
         if side is None:
@@ -145,7 +173,7 @@ class CausalIB(nn.Module):
         return side if self.side_size else None
 
     def _checked_state(self, state: StreamState | None, batch: int, paths: int, like: Tensor) -> StreamState:
-        shapes = (batch, 2, self.hidden_size), (batch, paths, 2, self.hidden_size)
+        shapes = (batch, 2, self.encoder.lstm.hidden_size), (batch, paths, 2, self.decoder.lstm.hidden_size)
         if state is None:
             return StreamState(0, like.new_zeros(shapes[0]), like.new_zeros(shapes[1]))
         step, encoder, decoder = state
