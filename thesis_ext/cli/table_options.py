@@ -22,6 +22,7 @@ _TABLE_FLAGS = {
     "decimal": (str, ".|,", "The decimal mark."),
     "missing": (list[str], "VALUE", "A word or number that means 'no value'. May be repeated."),
     "keep": (list[float], "NUMBER", "A number that is data although it looks like a missing code. May be repeated."),
+    "numeric": (list[str], "COLUMN", "A column of measurements that looks like labels or times. May be repeated."),
     "ignore": (list[str], "COLUMN", "A column that is not a measurement. May be repeated."),
     "where": (list[str], "COLUMN=VALUE", "Read only the rows with this cell. May be repeated."),
 }

@@ -1,6 +1,7 @@
 """Finding a column by the name a person types."""
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
@@ -12,6 +13,11 @@ _MOST_LISTED = 20
 def fold(name: object) -> str:
     """A name without its case, padding and Unicode spelling."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+def words_of(name: str) -> str:
+    """A name as lower-case words with one space between them: "order id" for `OrderID` and for `order_id`."""
+    return " ".join(re.findall(r"[^\W_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))))
 
 
 def listing(names: Iterable[object]) -> str:

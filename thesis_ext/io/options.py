@@ -16,6 +16,7 @@ class TableOptions(TypedDict, total=False):
     decimal: str | None  # "." or ",".
     missing: Sequence[str | float] | str | float | None  # More words and numbers that mean "no value".
     keep: Sequence[float] | float | None  # Numbers that are data although they look like a code for "no value".
+    numeric: Sequence[str] | str | None  # Columns that are measurements, whatever they look like.
     ignore: Sequence[str] | str | None  # Columns that are not measurements.
     where: Mapping[str, str] | None  # Read only the rows with these cells.
 

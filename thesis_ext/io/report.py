@@ -22,6 +22,7 @@ class Report:
     missing_codes: dict[str, list[float]] = field(default_factory=dict)  # Numbers found to mean "no value".
     left_out: dict[str, str] = field(default_factory=dict)  # Why each other column was not read as numbers.
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # Notes on rows of data that were merged or skipped.
     time_columns: list[str] = field(default_factory=list)
     step: str | None = None
     start: str | None = None
@@ -59,8 +60,9 @@ class Report:
         lines += [("missing code", sentence) for sentence in self.describe_codes()]
         left_out = _brief([f"{name} ({reason})" for name, reason in self.left_out.items()])
         lines.append(("left out", left_out or "none"))
-        lines += [("note", note) for note in self.notes]
-        title = f"Read {self.file} ({self.encoding}, separator {self.separator!r}, {header})"
+        lines += [("note", note) for note in self.notes + self.warnings]
+        separator = f"separator {self.separator!r}" if self.separator else "one column"
+        title = f"Read {self.file} ({self.encoding}, {separator}, {header})"
         return "\n".join([title, *(f"  {label:<14} {text}" for label, text in lines)])
 
 

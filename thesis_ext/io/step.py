@@ -125,7 +125,7 @@ def _month_step(local: pd.DatetimeIndex) -> Step | None:
 
 def _working_day_step(local: pd.DatetimeIndex) -> Step | None:
     """Working days, if the same days of the week are nearly always skipped."""
-    rows = np.bincount(local.dayofweek, minlength=7)
+    rows = np.bincount(local.day_of_week, minlength=7)
     used = rows > 0.05 * rows.max()
     weeks = (local[-1] - local[0]).days / 7
     weekend_only = used.tolist() == [True] * 5 + [False] * 2

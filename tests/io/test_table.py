@@ -1,0 +1,276 @@
+import bz2
+import csv
+import gzip
+import lzma
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from thesis_ext.io import cells
+from thesis_ext.io.columns import find_column
+from thesis_ext.io.csv_writer import write_csv
+from thesis_ext.io.table import read_table
+
+NAN = np.nan
+BODY = "1.5,20\n-2.25,30\n3,45\n"
+CLEAN = {"x": [1.5, -2.25, 3], "y": [20, 30, 45]}
+
+
+def column(file, cells, separator=";", **options):
+    """Read `cells` as a table's only column of numbers."""
+    text = f"name{separator}x\n" + "".join(f'row{separator}"{cell}"\n' for cell in cells)
+    return read_table(file(text), **options).frame["x"].to_numpy()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x,y\n" + BODY,
+        "x,y\n" + BODY.rstrip(),
+        ("x,y\n" + BODY).replace("\n", "\r\n"),
+        ("x,y\n" + BODY).replace("\n", "\r"),
+        ("x,y\n" + BODY).replace("\n", "\r\r\n"),
+        ("x,y\n" + BODY).replace(",", "\t"),
+        ("x,y\n" + BODY).replace(",", "|"),
+        ("x,y\n" + BODY).replace(",", "   "),
+        ("x,y\n" + BODY).replace(",", " , "),
+        ("x,y\n" + BODY).replace(",", ";").replace(".", ","),
+        ("x,y\n" + BODY).replace("\n", ",,\n"),
+        "x,y\n" + BODY.replace("\n", ",\n"),
+        '"x", "y"\n"1,5", "20"\n"-2,25", "30"\n"3", "45"\n',
+        "sep=,\nx,y\n" + BODY,
+        "Results for 2020\n\nx,y\n" + BODY,
+        "Results, final,\n,\nx,y\n" + BODY,
+        "Station,Jena\nHeight,155\nx,y\n" + BODY,
+        "lat,lon,height\n52.5,13.4,38\n\nx,y\n" + BODY,
+        "# made by a logger, version 2\n# x,y\n" + BODY,
+        "x,y\n°C,m/s\n" + BODY,
+        "x,y\n[mm],\n" + BODY,
+        "x,y\n---,---\n" + BODY,
+        "x,y\n1.5,20\n\n,\n-2.25,30\n# restarted\n3,45\n\n\n",
+        "x,y\n1.5,20\nx,y\n-2.25,30\n\ufeffx,y\n3,45\n",
+        "x,y\n" + BODY + "Total,95\n",
+        "x,y\n" + BODY + "\nSource: the office of statistics, Berlin, Germany\n3 rows were selected.\n",
+    ],
+)
+def test_layouts_give_the_clean_table(file, text):
+    assert read_table(file(text)).frame.to_dict("list") == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["T (°C)", "Größe µg/m³", "Prix €", "y"])
+def test_encodings(file, encoding, name):
+    assert read_table(file(f"x,{name}\n{BODY}".encode(encoding))).numeric == ["x", name]
+
+
+def test_other_code_pages_are_asked_for(file):
+    path = file(f"Цена,Объём\n{BODY}".encode("cp1251"))
+    with pytest.raises(ValueError, match="--encoding"):
+        read_table(path)
+    assert read_table(path, encoding="cp1251").numeric == ["Цена", "Объём"]
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_compression_is_known_by_content(file, module):
+    packed = module.compress(f"x,y\n{BODY}".encode())
+    assert read_table(file(packed)).frame.to_dict("list") == CLEAN
+    with pytest.raises(ValueError, match="cannot be unpacked"):
+        read_table(file(packed[:-12]))
+
+
+def test_zip_and_the_size_limit(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.csv", "x,y\n" + BODY * 100)
+    assert len(read_table(tmp_path / "a.zip").frame) == 300
+    monkeypatch.setattr(cells, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="limit"):
+        read_table(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "rows"),
+    [
+        (BODY, ["column 1", "column 2"], 3),
+        ("A title\n" + BODY, ["column 1", "column 2"], 3),
+        ("NA,\n" + BODY, ["column 1", "column 2"], 4),
+        ("5.1,3.5,setosa\n4.9,3.0,setosa\n", ["column 1", "column 2"], 2),
+        ("0,1\n" + BODY, ["0", "1"], 3),
+        (",0,1\n0,1,2\n1,5,3\n", ["0", "1"], 2),
+        ("country,2019,2020\nChad,1.5,2\nPeru,3,4\n", ["2019", "2020"], 2),
+        ("id,400,410\n1,0.5,0.25\n2,0.4,0.35\n", ["400", "410"], 2),
+        ("x,x,X\n1,2,3\n", ["x", "x (column 2)", "X"], 1),
+        ("a,b,c\nNA,NA,NA\n1,2,3\n", ["a", "b", "c"], 2),
+        ("Na,K,Cl\n1,2,3\n", ["Na", "K", "Cl"], 1),
+        ("x\n1,5\n2,25\n3\n", ["x"], 3),
+        ("1.5\n2.5\n", ["column 1"], 2),
+        ("name,x\nAnn,1\nBob,\n", ["x"], 2),
+    ],
+)
+def test_headers(file, text, names, rows):
+    table = read_table(file(text))
+    assert (table.numeric, len(table.frame), table.has_header) == (names, rows, names[0] != "column 1")
+
+
+def test_header_option(file):
+    path = file("0,1\n1,0\n1,1\n")
+    with pytest.raises(ValueError, match=r"header=1 \(--header 1\)"):
+        read_table(path)
+    assert [len(read_table(path, header=line).frame) for line in (0, 1)] == [3, 2]
+
+
+def test_text_identifiers_and_times_pass_through_in_order(file):
+    rows = [
+        ["No", "code", "PatientID", "when", "year", "month", "note", "x"],
+        ["1", "007", "30", "02/01/2020", "2020", "01", 'two\nlines, "quoted"', "3"],
+        ["2", "120", "10", "01/01/2020", "2019", "12", " NA", "1"],
+        ["3", "", "20", "", "2020", "02", "#a;b|3", "2"],
+    ]
+    with file("").open("w", newline="") as output:
+        csv.writer(output).writerows(rows)
+    table = read_table(output.name)
+    assert table.numeric == ["x"]
+    assert table.frame.to_numpy().tolist() == [[*row[:-1], float(row[-1])] for row in rows[1:]]
+    assert read_table(output.name, numeric="CODE", ignore="x").numeric == ["code"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1.234,5", "7", "-1.000.000"], [1234.5, 7, -1e6]),
+        (["1,234.5", "12,34,567"], [1234.5, 1234567]),
+        (["1 234,5", "2\u202f000", "3\xa0000"], [1234.5, 2000, 3000]),
+        (["1'234.5", "−2", "+3", "4-", " 5 "], [1234.5, -2, 3, -4, 5]),
+        (["$1,234.50", "($5.00)", "-$2", "$ -", "$(3)"], [1234.5, -5, -2, NAN, -3]),
+        (["12,5 %", "-3%"], [12.5, -3]),
+        (["1,5 €", "2 €"], [1.5, 2]),
+        (["1.5 kWh", "23 kWh"], [1.5, 23]),
+        (["EUR 1.5", "EUR 2e-1"], [1.5, 0.2]),
+        (["1,5E-03", "-2e+2", ",5"], [0.0015, -200, 0.5]),
+        (["0,125", "1,250"], [0.125, 1.25]),
+        (["0.125", "1.250"], [0.125, 1.25]),
+        (["1", "", "NA", "n/a", "null", "?", "-", ".", "#N/A", "NaN", "inf"], [1] + [NAN] * 10),
+    ],
+)
+def test_number_spellings(file, cells, values):
+    assert_array_equal(column(file, cells), values)
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_one_mark_before_three_digits_is_settled_by_evidence_or_asked(file, mark):
+    cells = [f"1{mark}234", f"2{mark}500"]
+    with pytest.raises(ValueError, match=r"line 2, column 'x'.*--decimal"):
+        column(file, cells)
+    assert column(file, cells, decimal=mark).tolist() == [1.234, 2.5]
+    assert column(file, [*cells * 3, "987"])[0] == 1234
+    assert read_table(file(f"x;y\n{cells[0]};0{mark}5\n")).frame["x"][0] == 1.234
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ("x,y\n", "no rows"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\x81", "text file"),
+        ('[{"x": 1}]', "JSON"),
+        ("x,y\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
+        ("x,y\n1,5,2,5\n3,5,4,5\n", "line 2 has 4 cells"),
+        ('x,y\n1,2\n3,"4\n6,7\n8,9\n', "line 3 opens a quote"),
+        ("x;y\n1.5;1\n2,5;1\n3.5;1\n", "line 3, column 'x'.*decimal mark"),
+        ("x,y\n1,2\n3,ERR\n4,5\n", r"line 3, column 'y'.*missing='ERR' \(--missing ERR\)"),
+        ("x,y\nERR,ERR\n1,2\n4,5\n", "line 2"),
+        ("name,x\nAnn,<5\nBob,6\nEve,7\n", "line 2"),
+        ("x y z\n1 2 3\n4 5\n6 7 8\n", "line 3 has 2 cells"),
+    ],
+)
+def test_bad_files_name_the_cause(file, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_table(file(content))
+
+
+def test_missing_option_takes_words_and_numbers(file):
+    assert_array_equal(column(file, ["1,5", "err", "-5,0", "2"], missing=["ERR", -5]), [1.5, NAN, NAN, 2])
+
+
+def test_a_last_line_cut_short_is_not_read(file):
+    table = read_table(file(f"x,y\n{BODY}4."))
+    assert table.frame.to_dict("list") == CLEAN
+    assert "line 5 is cut short" in str(table.report)
+
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("data", "value", "count", "is_code"),
+    [
+        (RNG.normal(10, 8, 500), -9999, 1, True),
+        (RNG.normal(10, 8, 500), -200, 20, True),
+        (RNG.normal(10, 8, 500), -99.9, 3, True),
+        (RNG.uniform(0, 360, 500), 999, 10, True),
+        (RNG.uniform(5, 1200, 500), -200, 300, True),
+        (RNG.normal(1013, 8, 500), 9999.9, 2, True),
+        (RNG.normal(0, 1, 500), 9.96921e36, 2, True),
+        (np.zeros(50), -999, 2, True),
+        (RNG.normal(0, 100, 500), -200, 3, False),
+        (RNG.uniform(-199, 500, 500), -200, 30, False),
+        (RNG.uniform(0, 990, 500), 999, 3, False),
+        (RNG.uniform(0, 2000, 500), 999, 30, False),
+        (RNG.lognormal(4, 0.9, 500).clip(0, 700), 999, 1, False),
+        (RNG.normal(0, 6000, 500), -9999, 1, False),
+        (np.array([199, 299, 499] * 9), 999, 9, False),
+        (np.array([0, 200] * 9), -200, 9, False),
+        (np.array([0, 1] * 9), -1, 9, False),
+        (np.zeros(50), 0, 5, False),
+    ],
+)
+def test_missing_codes_are_told_from_data(file, data, value, count, is_code):
+    cells = [value] * count + data.round(1).tolist()
+    assert_array_equal(column(file, cells), [NAN] * count + cells[count:] if is_code else cells)
+    assert_array_equal(column(file, cells, keep=value), cells)
+
+
+def test_find_column():
+    assert find_column(["Date", " T  (degC)"], "t (DEGC) ") == " T  (degC)"
+    assert find_column(["t", "T"], "T") == "T"
+    for columns, name, message in [
+        (["ab", "AB"], "Ab", "several"),
+        (["Close", "Open"], "clsoe", "did you mean 'Close'"),
+        (["x"], "CITY", "not read as numbers: text"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            find_column(columns, name, {"city": "text"})
+
+
+def test_misspelt_options_are_refused(file):
+    with pytest.raises(TypeError, match="separator"):
+        read_table(file(BODY), sep=",")
+    with pytest.raises(ValueError, match="decimal must be"):
+        read_table(file(BODY), decimal="comma")
+
+
+def test_written_formulas_stay_text(tmp_path):
+    text = ["=1+1", "+A1", "-A1", "@SUM(A1)", " =1", "\t=1", "a\r=1", "-2+3", "-5", "a=b"]
+    frame = pd.DataFrame({"=name": text, "x": -1.5}, index=pd.Index(["=i"] * 10, name="@i"))
+    write_csv(frame, tmp_path / "out.csv", index=True)
+    with (tmp_path / "out.csv").open(newline="") as written:
+        rows = list(csv.reader(written))
+    assert rows[0] == ["'@i", "'=name", "x"]
+    assert rows[1:] == [["'=i", cell if cell in ("a\r=1", "-5", "a=b") else f"'{cell}", "-1.5"] for cell in text]
+    assert frame["=name"].tolist() == text
+
+
+@given(
+    st.lists(st.tuples(st.text("aé温Ж ,;\"'=|", min_size=1), st.floats(-1e30, 1e30), st.integers(-9, 9)), min_size=2),
+    st.sampled_from([(",", "."), (";", ","), ("\t", "."), ("\t", ",")]),
+)
+def test_what_pandas_writes_is_read_back_exactly(tmp_path_factory, rows, dialect):
+    frame = pd.DataFrame([("a", 0.5, 1), *rows], columns=["label", "x", "n"])
+    path = tmp_path_factory.mktemp("round") / "table.csv"
+    frame.to_csv(path, sep=dialect[0], decimal=dialect[1], index=False)
+    read = read_table(path, keep=[*frame["x"], *frame["n"]]).frame
+    assert read.to_dict("list") == frame.to_dict("list")

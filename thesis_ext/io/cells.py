@@ -1,0 +1,271 @@
+"""From a file's bytes to the named columns of text that its table holds."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import math
+import re
+import zipfile
+import zlib
+from array import array
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
+import numpy as np
+from numpy.typing import NDArray
+
+from thesis_ext.io.atomic import StrPath
+from thesis_ext.io.columns import find_column, fold, listing
+from thesis_ext.io.layout import ONE_COLUMN, Kind, Layout, find_layout, find_separator, is_comment, kind_of, split_rows
+from thesis_ext.io.numbers import Texts
+from thesis_ext.io.options import TableOptions, option
+from thesis_ext.io.report import Report
+
+MAX_BYTES = 1 << 30
+_SAMPLE_LINES = 400
+_FOOTER_ROWS = 50
+# In order of preference. A table is nearly all digits, which is too little to rank encodings by how the text reads.
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
+_SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|summe|gesamt|average|mean)\b.{0,20}", re.IGNORECASE)
+
+
+@dataclass
+class Cells:
+    """A table as text: each column's cells by name, and the file's line number for each row."""
+
+    columns: dict[str, Texts]
+    lines: NDArray[np.int64]
+    report: Report
+
+    def select(self, rows: NDArray[np.bool_]) -> None:
+        """Keep only these rows."""
+        self.columns = {name: cells[rows] for name, cells in self.columns.items()}
+        self.lines = self.lines[rows]
+
+    def locate(self, name: str, row: int | np.integer) -> str:
+        """Where a cell is and what it holds, to begin an error message."""
+        return f"line {self.lines[row]}, column {name!r}: {self.columns[name][row][:60]!r}"
+
+
+class _Rows:
+    """Rows of any widths, kept as one run of cells: a million lists would keep the garbage collector busy."""
+
+    def __init__(self, reader: Any) -> None:
+        cells: list[str] = []
+        ends, lines = array("q", [0]), array("q", [0])
+        try:
+            for row in reader:
+                cells += row
+                ends.append(len(cells))
+                lines.append(reader.line_num)
+        except csv.Error as error:
+            raise ValueError(f"line {lines[-1] + 1} cannot be split, perhaps for an unclosed quote: {error}") from None
+        cells.append("")
+        self._cells = np.array(cells, dtype=object)
+        self._starts, self.widths = np.array(ends[:-1]), np.diff(ends)
+        self.lines, self.spans = np.array(lines[:-1]) + 1, np.diff(lines)
+
+    def __getitem__(self, row: int | np.integer) -> list[str]:
+        return list(self._cells[self._starts[row] :][: self.widths[row]])
+
+    def column(self, column: int, rows: NDArray[np.intp]) -> Texts:
+        """A column's cells, empty where a row is too short."""
+        return self._cells[np.where(self.widths[rows] > column, self._starts[rows] + column, -1)]
+
+
+def read_cells(path: StrPath, options: TableOptions) -> Cells:
+    """Read the table in a file, without the titles, units, remarks and totals around it."""
+    text, encoding = _read_text(Path(path).expanduser(), options.get("encoding"))
+    sample = _sample(text, options.get("header") or 0)
+    separator = _given_separator(options.get("separator")) or find_separator(sample)
+    padded = any(re.search(rf'{re.escape(separator)} +"[\w.$+-]', line) for line in sample)
+    rows = _Rows(split_rows(_lines(text), separator, padded))
+    header_line = options.get("header")
+    if header_line and header_line not in rows.lines:
+        raise ValueError(f"header={header_line} (--header), but no row begins on that line")
+    first = [rows[row] for row in range(min(len(sample), len(rows.lines)))]
+    layout = find_layout(first, int(np.argmax(rows.lines == header_line)) if header_line else None, header_line == 0)
+    header_line = 0 if layout.header is None else int(rows.lines[layout.header])
+    report = Report(Path(path).name, encoding, "" if separator == ONE_COLUMN else separator, header_line)
+    _check_quotes(rows, layout, separator)
+    body = _body(rows, layout, report, complete=text.endswith(("\n", "\r")))
+    cells = Cells(_columns(rows, body, layout, report), rows.lines[body], report)
+    for name, value in (options.get("where") or {}).items():
+        _keep_matching(cells, find_column(cells.columns, name), value)
+    report.rows = len(cells.lines)
+    return cells
+
+
+def _open(path: Path, file: io.BufferedReader) -> IO[bytes] | io.BufferedIOBase:
+    """The file's content, unpacked if it is compressed."""
+    magic = file.peek(8)
+    if magic.startswith((b"PAR1", b"\xd0\xcf\x11\xe0")) or path.suffix.lower() in (".xlsx", ".xlsm", ".ods"):
+        raise ValueError("it is a spreadsheet or Parquet file; save it as CSV")
+    if magic.startswith(b"PK\x03\x04"):
+        archive = zipfile.ZipFile(file)
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+        if len(names) != 1:
+            raise ValueError(
+                f"it is an archive of {len(names)} files; unpack it, or save it as CSV if it is a workbook"
+            )
+        return archive.open(names[0])
+    for start, unpack in ((b"\x1f\x8b", gzip.open), (b"BZh9", bz2.open), (b"\xfd7zXZ", lzma.open)):
+        if magic.startswith(start):
+            return unpack(file)  # type: ignore[operator]
+    return file
+
+
+def _read_text(path: Path, encoding: str | None) -> tuple[str, str]:
+    with path.open("rb") as file:
+        try:
+            too_large = (
+                path.stat().st_size > MAX_BYTES or len(data := _open(path, file).read(MAX_BYTES + 1)) > MAX_BYTES
+            )
+        except (EOFError, OSError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+            raise ValueError(f"it cannot be unpacked: {error}") from None
+    if too_large:
+        raise ValueError(f"it holds more than {MAX_BYTES >> 20:,} MiB, which is the limit")
+    advice = f"name its encoding, for example {option('encoding', 'cp1251')}"
+    try:
+        matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
+        name = encoding or min((match.encoding for match in matches), key=_ENCODINGS.index, default="utf_8")
+        text = data.decode(name).lstrip("\ufeff").rstrip("\x1a")
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"it cannot be read as text ({error}); if it is a text file, {advice}") from None
+    if "\0" in text:
+        raise ValueError(f"it holds binary data; if it is a text file, {advice}")
+    if not encoding and name == "cp1252" and re.search(r"[^\x00-\x7f\xa0]{4}", text):
+        raise ValueError(f"its text is neither Unicode nor western European; {advice}")
+    if not text or text.isspace():
+        raise ValueError("it is empty")
+    if re.match(r'\s*(?:<[!?a-z]|\{\s*"|\[\s*[\[{])', text):
+        raise ValueError("it holds HTML, XML or JSON; save the table as CSV")
+    return text, name.replace("_", "-")
+
+
+def _lines(text: str) -> Any:
+    return (match[0] for match in re.finditer(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text))
+
+
+def _sample(text: str, header_line: int) -> list[str]:
+    """The first lines: several hundred, or fewer of a very wide table."""
+    sample, size = [], 0
+    for line in islice(_lines(text), header_line + 10 * _SAMPLE_LINES):
+        sample.append(line)
+        size += 0 if line.startswith("#") else max(len(line), 250)
+        if size > 250 * _SAMPLE_LINES and len(sample) > header_line + 30:
+            break
+    return sample
+
+
+def _given_separator(separator: str | None) -> str | None:
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get((separator or "").lower(), separator)
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise ValueError(f"separator (--separator) must be one character, 'tab' or 'space', not {separator!r}")
+    return separator
+
+
+def _check_quotes(rows: _Rows, layout: Layout, separator: str) -> None:
+    """Refuse a quote that swallows rows of data, which is not a line break within a cell."""
+    for row in np.flatnonzero(rows.spans > 1):
+        inner = (line.split(separator) for cell in rows[row] for line in cell.splitlines()[1:])
+        width = max(layout.kinds, default=0) + 1
+        if any(len(cells) >= width and layout.is_data(cells) for cells in inner) or (
+            row == len(rows.spans) - 1 and rows[row][-1].endswith("\n")
+        ):
+            raise ValueError(f"line {rows.lines[row]} opens a quote that is not closed")
+
+
+def _body(rows: _Rows, layout: Layout, report: Report, complete: bool) -> NDArray[np.intp]:
+    """The rows of data."""
+    body = np.arange(layout.start, len(rows.lines))
+    header = [] if layout.header is None else [cell.strip() for cell in rows[layout.header]]
+    skipped = {"above the data": [row for row in range(layout.start) if row != layout.header and any(rows[row])]}
+    blank, remarks, headers = [], [], []
+    for row, cell in zip(body.tolist(), rows.column(0, body), strict=True):
+        cell = cell.lstrip("\ufeff").strip()
+        if not cell and not any(other.strip() for other in rows[row]):
+            blank.append(row)
+        elif header and cell == header[0] and [other.strip() for other in rows[row][1:]] == header[1:]:
+            headers.append(row)
+        elif cell.startswith("#") and kind_of(cell) is Kind.TEXT and not layout.is_data(rows[row]):
+            remarks += [row] * (is_comment(rows[row]) or len(rows[row]) == 1)
+    body = np.setdiff1d(body, blank + remarks + headers, assume_unique=True)
+    footer = _footer(rows, body, layout)
+    body = body[: len(body) - len(footer)]
+    if not len(body):
+        raise ValueError("it has no rows of data")
+    skipped |= {"repeating the header": headers, "of remarks": remarks, "below the data": footer}
+    skipped["that are empty"] = [row for row in blank if body[0] < row < body[-1]]
+    unended = not complete and len(body) > 2 and body[-1] == len(rows.lines) - 1
+    if unended and rows.widths[body[-1]] < rows.widths[body[:-1]].min():
+        report.warnings.append(f"line {rows.lines[-1]} is cut short, so it was skipped")
+        body = body[:-1]
+    for what, found in skipped.items():
+        if found:
+            report.notes.append(f"skipped lines {what}: {listing(rows.lines[found].tolist())}")
+    return body
+
+
+def _footer(rows: _Rows, body: NDArray[np.intp], layout: Layout) -> list[int]:
+    """The last rows, if they are totals or prose."""
+    footer: list[int] = []
+    width = np.median(rows.widths[body]) if len(body) else 0
+    for row in body[::-1][:_FOOTER_ROWS].tolist():
+        first, *others = (cell.strip() for cell in rows[row])
+        apart = row > 0 and not any(rows[row - 1])
+        prose = not any(kind_of(cell) in (Kind.NUMBER, Kind.TIME) for cell in others)
+        if layout.kinds.get(0) is Kind.TIME:
+            is_footer = kind_of(first) is Kind.TEXT and (prose or not re.match(r"\d", first))
+        elif 0 in layout.kinds:
+            is_footer = kind_of(first) is Kind.TEXT and prose and (width > 1 or apart or " " in first)
+        else:
+            is_footer = prose and not any(others) and (apart or len(others) + 1 < width or ": " in first)
+        if not is_footer and not _SUMMARY.fullmatch(first):
+            break
+        footer.insert(0, row)
+    return footer
+
+
+def _columns(rows: _Rows, body: NDArray[np.intp], layout: Layout, report: Report) -> dict[str, Texts]:
+    """The columns by name, after checking that the rows fit them."""
+    widths = rows.widths[body]
+    names = [] if layout.header is None else [" ".join(name.split()) for name in rows[layout.header]]
+    if names and is_comment(names[:1]) and names[0] != "#":
+        names[0] = names[0].lstrip("# ")
+    width = len(names) or int(np.bincount(widths).argmax())
+    for row in body[(widths != width) if report.separator == " " else (widths > width)]:
+        if rows.widths[row] < width or any(cell.strip() for cell in rows[row][width:]):
+            raise ValueError(
+                f"line {rows.lines[row]} has {rows.widths[row]} cells, but the table has {width} columns; quote cells "
+                "that hold the separator, or name the separator= (--separator) or the header= line (--header)"
+            )
+    if short := int(np.sum(widths < width)):
+        report.notes.append(f"rows with fewer cells than columns were filled with missing ones at the end: {short:,}")
+    columns: dict[str, Texts] = {}
+    taken = set(names)
+    for column, given in enumerate(names or [""] * width):
+        cells = rows.column(column, body)
+        if not given and names and not any(names[column:]) and not any(cell.strip() for cell in cells):
+            continue
+        name = given or ("Unnamed: 0" if names and not column else f"column {column + 1}")
+        while name in columns or (name != given and name in taken):
+            name = f"{name} (column {column + 1})"
+        if given and name != given:
+            report.notes.append(f"the name {given!r} is repeated, so one column is called {name!r}")
+        columns[name] = cells
+    return columns
+
+
+def _keep_matching(cells: Cells, name: str, value: object) -> None:
+    distinct = dict.fromkeys(cells.columns[name])
+    wanted = {cell for cell in distinct if fold(cell) == fold(value)}
+    if not wanted:
+        raise ValueError(f"no row has {value!r} in column {name!r}, which holds {listing(distinct)}")
+    cells.select(np.array([cell in wanted for cell in cells.columns[name]]))
+    cells.report.left_out[name] = f"it selects the rows with {value!r}"

@@ -1,0 +1,213 @@
+"""Finding the table in a file's first lines: its separator, its header and where its data begin."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from thesis_ext.io.numbers import is_missing, shape_of, spelling_of
+from thesis_ext.io.options import option
+from thesis_ext.io.stamps import is_clock, is_stamp
+
+ONE_COLUMN = "\x1f"  # A separator that no file uses.
+_SEPARATORS = ("\t", ";", "|", ",", " ", ONE_COLUMN)
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|.{0,6}[°%µ²³^$€£].{0,6}|\w{1,4}/\w{1,4}|(?:yy|dd|mm|hh)[-/.: ymdhs]+|deg.{0,8}|units?|-|ts|utc"
+    r"|[kmg]?(?:wh?|v|g|m|pa|hz|l|s)|hpa|m?bar|pp[mb]|[acfk]|cm|in|ft|mph|psi|rpm|usd|eur|percent|avg|min|max|smp|tot",
+    re.IGNORECASE,
+)
+
+
+class Kind(Enum):
+    MISSING = 0
+    TEXT = 1
+    NUMBER = 2
+    TIME = 3
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the table lies among a file's rows, which are counted from 0."""
+
+    header: int | None
+    start: int  # The first row of data.
+    kinds: dict[int, Kind]  # The columns that hold numbers or times.
+
+    def is_data(self, row: Sequence[str]) -> bool:
+        """Whether the row has values where the table has them, and not more text than values there."""
+        found = [(kind_of(row[column]), kind) for column, kind in self.kinds.items() if column < len(row)]
+        fitting = sum(kind is expected for kind, expected in found)
+        return fitting > 0 and fitting >= sum(kind not in (expected, Kind.MISSING) for kind, expected in found)
+
+
+def kind_of(cell: str) -> Kind:
+    """What a cell holds, judged by itself."""
+    if spelling_of(shape_of(cell)):
+        return Kind.NUMBER
+    if is_missing(cell):
+        return Kind.MISSING
+    return Kind.TIME if re.search(r"\d\d|\d\s*[:ap]", cell, re.I) and (is_stamp(cell) or is_clock(cell)) else Kind.TEXT
+
+
+def is_comment(row: Sequence[str]) -> bool:
+    """Whether the row is a remark that begins with #, unlike "#N/A" or an order number "#12"."""
+    return bool(row) and re.match(r"#(?:\s|#|$)", row[0]) is not None
+
+
+def split_rows(lines: Iterable[str], separator: str, padded: bool = False) -> Any:
+    """A `csv.reader`. With `padded`, spaces after a separator are dropped, so that a quote may follow them."""
+    if separator == " ":
+        lines = (line.strip(" \r\n") + "\n" for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=padded or separator == " ")
+
+
+def find_separator(lines: list[str]) -> str:
+    """The separator that frees a number or a time in most lines. Of rivals, the one rarest inside cells wins."""
+    lines = [line for line in lines if line.strip() and not is_comment([line])]
+    if lines and (match := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
+        return match[1]
+    scores = {}
+    for separator in _SEPARATORS:
+        rows = (row for row in split_rows(lines, separator) if len(row) > 1 or separator == ONE_COLUMN)
+        scores[separator] = sum(any(kind_of(cell) in (Kind.NUMBER, Kind.TIME) for cell in row) for row in rows)
+    best = max(scores.values())
+    if not best:
+        return max(_SEPARATORS[:4], key=lambda separator: sum(separator in line for line in lines))
+    separator = next(separator for separator, score in scores.items() if score > 0.6 * best)
+    if separator in ", " and scores[ONE_COLUMN] > 0.6 * best:
+        # 1,5 is one number if the header is one name and all the rows are single values.
+        text = [n for n, line in enumerate(lines) if kind_of(line.strip(' "\r\n')) is Kind.TEXT]
+        if text and text[-1] == len(text) - 1 and len(next(split_rows([lines[text[-1]]], separator))) == 1:
+            return ONE_COLUMN
+    return separator
+
+
+def find_layout(rows: list[list[str]], header: int | None, headless: bool) -> Layout:
+    """Find the header and the data among the first rows, unless `header` gives its row or `headless` denies it."""
+    body = Layout(None, 0, _value_columns(rows[0 if header is None else header + 1 :]))
+    filled = [n for n, row in enumerate(rows) if any(cell.strip() for cell in row)]
+    if not body.kinds:
+        header = filled[0] if header is None and not headless else header
+        return Layout(header, 0 if header is None else header + 1, {})
+    data = [n for n in filled if body.is_data(rows[n]) and not is_comment(rows[n])]
+    top = _last_table(rows, filled, data, body) if header is None else header
+    start = next((n for n in data if n >= top and n != header), len(rows))
+    above = [n for n in filled if top <= n < start]
+    if header is None and not headless:
+        header = _header_among(rows, above, body)
+        if start < len(rows) and _has_numbers_for_names(rows, start, header, body):
+            return Layout(start, start + 1, body.kinds)
+    # Rows of missing or bad values may come before the first good one.
+    below = [n for n in above if (n > header if header is not None else _is_valueless(rows[n], body))]
+    return Layout(header, next((n for n in below if not _is_subheading(rows[n], body)), start), body.kinds)
+
+
+def _value_columns(rows: list[list[str]]) -> dict[int, Kind]:
+    kinds = [[kind_of(cell) for cell in row] for row in rows if not is_comment(row)]
+    kinds = [row for row in kinds if Kind.NUMBER in row or Kind.TIME in row]
+    columns = {}
+    for column in range(max(map(len, kinds), default=0)):
+        cells = [row[column] for row in kinds if column < len(row)]
+        # Later rows go first so that they win a tie: they are less likely to be a preamble.
+        common = Counter(kind for kind in reversed(cells) if kind is not Kind.MISSING).most_common(1)
+        if common and common[0][0] is not Kind.TEXT and 2 * len(cells) >= len(kinds):
+            columns[column] = common[0][0]
+    return columns
+
+
+def _extent(row: list[str]) -> int:
+    return max((column + 1 for column, cell in enumerate(row) if cell.strip()), default=0)
+
+
+def _is_names(row: list[str], body: Layout) -> bool:
+    """Whether the row has text over most columns of values."""
+    text = sum(kind_of(row[column]) is Kind.TEXT for column in body.kinds if column < len(row))
+    return 2 * text > len(body.kinds) or (2 * text == len(body.kinds) and not row[0].strip())
+
+
+def _is_valueless(row: list[str], body: Layout) -> bool:
+    return len(row) > max(body.kinds) and all(is_missing(row[column]) for column in body.kinds)
+
+
+def _last_table(rows: list[list[str]], filled: list[int], data: list[int], body: Layout) -> int:
+    """The row at which the main table begins, below any block of metadata that itself looks like data."""
+    top = 0
+    for n in filled:
+        before = [m for m in data if top <= m < n]
+        if 2 * len(before) > len(data):
+            break
+        if before and _is_names(rows[n], body) and _extent(rows[n]) > max(body.kinds) and rows[n] not in rows[:n]:
+            apart = not _extent(rows[n - 1]) or all(_extent(rows[m]) != _extent(rows[n]) for m in before)
+            first = min(body.kinds)
+            labelled = first == 0 and all(kind_of(rows[m][first]) is Kind.TEXT for m in before)
+            if apart or labelled:
+                top = n
+    return top
+
+
+def _header_among(rows: list[list[str]], above: list[int], body: Layout) -> int | None:
+    """The lowest row of names that is not a row of units under another."""
+    wide = [n for n in above if _extent(rows[n]) > min(1, max(body.kinds)) and not _is_valueless(rows[n], body)]
+    wide = [n for n in wide if not is_comment(rows[n]) or _extent(rows[n]) == max(body.kinds) + 1]
+    while len(wide) > 1 and _is_under_names(rows[wide[-1]], rows[wide[-2]], wide[-1] - wide[-2] == 1, body):
+        wide.pop()
+    return wide[-1] if wide else None
+
+
+def _is_under_names(row: list[str], upper: list[str], adjacent: bool, body: Layout) -> bool:
+    """Whether a row of text belongs under `upper`, as its units or as data in which every value is bad."""
+    if is_comment(row) or is_comment(upper) or _extent(upper) < _extent(row):
+        return False
+    words = {row[column].strip() for column in body.kinds if column < len(row)}
+    bad_data = (
+        adjacent and len(words) == 1 and _extent(upper) == _extent(row) > 1 and Kind.TIME not in body.kinds.values()
+    )
+    return bad_data or _is_subheading(row, body)
+
+
+def _is_subheading(row: list[str], body: Layout) -> bool:
+    """Whether a row under the header holds units, a rule, a remark, or the labels of a pandas column index."""
+    cells = [cell.strip() for cell in row if cell.strip()]
+    words = [cell for cell in cells if not is_missing(cell)]
+    if (
+        is_comment(row)
+        or cells[0].casefold() == "ticker"
+        or all(set(cell) <= set("-=:") and cell[2:] for cell in cells)
+    ):
+        return True
+    if len(cells) == 1 and words and body.kinds.get(0) is Kind.TIME:
+        return kind_of(cells[0]) is Kind.TEXT
+    return (
+        bool(words) and 2 * sum(bool(_UNIT.fullmatch(word)) for word in words) >= len(words) and _is_textual(row, body)
+    )
+
+
+def _is_textual(row: list[str], body: Layout) -> bool:
+    kinds = {kind_of(row[column]) for column in body.kinds if column < len(row)}
+    return Kind.TEXT in kinds and Kind.TIME not in kinds
+
+
+def _has_numbers_for_names(rows: list[list[str]], first: int, header: int | None, body: Layout) -> bool:
+    """Whether the first row that looks like data is the header: 0, 1, 2, ..., years, or numbers beside a name."""
+    row = [cell.strip() for cell in rows[first]]
+    if header is not None and _extent(rows[header]) >= _extent(row):
+        return False
+    cells = [row[column] for column in body.kinds if column < len(row)]
+    if any(kind_of(cell) is Kind.TEXT for cell in cells):
+        return True
+    numbers = [int(cell) for cell in cells if cell.isascii() and cell.isdigit() and len(cell) < 6]
+    if not numbers or len(numbers) < len(cells) - 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+        return False
+    unnamed_index = not row[0] and numbers[0] == 0
+    if not unnamed_index and (len(numbers) < 2 or not (numbers[0] == 0 or 1800 < numbers[0] < 2200)):
+        return False
+    below = [cell for later in rows[first + 1 :] for cell in later if kind_of(cell) is Kind.NUMBER]
+    if unnamed_index or numbers[0] or len(numbers) > 5 or not all(cell.strip().isdigit() for cell in below):
+        return True
+    raise ValueError(
+        f"line {first + 1} ({', '.join(row)}) could be a header or data; "
+        f"pass {option('header', first + 1)} or, if it is data, {option('header', 0)}"
+    )

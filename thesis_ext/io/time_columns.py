@@ -1,0 +1,235 @@
+"""Finding the columns that hold the time, and joining them into one axis."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from thesis_ext.io.cells import Cells
+from thesis_ext.io.columns import listing, words_of
+from thesis_ext.io.layout import Kind, kind_of
+from thesis_ext.io.numbers import NumberColumn, Texts, is_missing
+from thesis_ext.io.options import DateOrder, option
+from thesis_ext.io.stamps import StampError, is_clock, is_stamp, month_number, read_stamps, split_stamp
+
+_TIME_NAME = re.compile(
+    r"(?:.* )?(?:date|datetime|timestamp|datum|fecha|epoch|unix|unixtime|yyyymm\w*)(?: .*)?"
+    r"|(?:(?:open|start|local|utc) )?(?:time|zeit|uhrzeit|hora|heure|period|data|ds|dt|ts)(?: (?:utc|local|stamp|m?s))?"
+)
+_PARTS = {
+    "year": "year|yr|yyyy|jahr|année|annee|año|ano|anno",
+    "quarter": "quarter|qtr|quartal",
+    "month": "month|mo|mon|mm|mnth|monat|mois|mes|mês|mese",
+    "week": "week|wk|iso week|woche|kw",
+    "day of year": "doy|day of year|dayofyear",
+    "day": "day|dy|dd|day of month|tag|jour|día|dia|giorno",
+    "hour": "hour|hr|hh|he|hour ending|hour of day|stunde|heure|hora|ora|hhmm|time|zeit|uhrzeit",
+    "minute": "minute|min|mi|minuto",
+    "second": "second|sec|ss",
+}
+_EPOCH_UNITS = {1: "seconds", 10**3: "milliseconds", 10**6: "microseconds", 10**9: "nanoseconds"}
+
+
+def find_time_columns(cells: Cells, ignored: list[str]) -> list[str]:
+    """The column of dates, or the parts of a date, and then any columns that add the time of day."""
+    columns = {name: text for name, text in cells.columns.items() if name not in ignored}
+    parts = _parts(columns)
+    written = [name for name, text in columns.items() if _mostly(_is_written_date, text)]
+    named = [name for name in columns if _TIME_NAME.fullmatch(words_of(name)) or name in parts.values()]
+    counted = [name for name in named if name != parts.get("year") and _is_number_date(columns[name], True)]
+    dates = sorted(written, key=lambda name: name not in named) + counted
+    dates = [name for name in dates if len(set(columns[name])) > 1] or dates
+    if dates:
+        # Of a date and a stamp that also has the time of day, the stamp tells rows apart.
+        names = [next((name for name in dates if _is_distinct([columns[name]]) and name in named), dates[0])]
+    elif "year" in parts:
+        finer = next(
+            (
+                keys
+                for keys in (["month", "day"], ["day of year"], ["week"], ["month"], ["quarter"])
+                if {*keys} <= {*parts}
+            ),
+            [],
+        )
+        names = [parts[key] for key in ("year", *finer)]
+    else:
+        names = [name for name in list(columns)[:1] if _is_number_date(columns[name], False)]
+    if not names:
+        raise ValueError(
+            f"none of its columns ({listing(columns)}) was recognised as dates; if one is, name it with time= (--time)"
+        )
+    return names + _clock_columns(columns, names, parts)
+
+
+def numeric_time_columns(cells: Cells) -> list[str]:
+    """The columns of numbers that give the time of a row, and so are not measurements."""
+    parts = _parts(cells.columns)
+    names = list(parts.values()) if {"year", "month"} <= parts.keys() else []
+    for name, text in cells.columns.items():
+        named = _TIME_NAME.fullmatch(words_of(name)) and words_of(name) != "data"
+        if (named or name == parts.get("year")) and (_is_sorted(text) or (named and _is_number_date(text, True))):
+            names.append(name)
+    return names
+
+
+def read_time(cells: Cells, names: list[str], order: DateOrder | None) -> pd.DatetimeIndex:
+    """The time of each row, from the columns that hold it. Raises ValueError for a bad or ambiguous cell."""
+    notes = cells.report.notes
+    if len(names) == 1 and (index := _counted_time(cells.columns[names[0]], notes)) is not None:
+        return index
+    stamps = _joined({name: cells.columns[name] for name in names})
+    try:
+        return read_stamps(stamps, order, notes)
+    except StampError as error:
+        where = f"line {cells.lines[error.row]}, column {' + '.join(map(repr, names))}"
+        raise ValueError(f"{where}: {stamps[error.row][:60]!r} {error}") from None
+
+
+def _sample(text: Texts) -> list[str]:
+    return [cell.strip() for cell in text[:: max(1, len(text) // 50)] if not is_missing(cell)]
+
+
+def _mostly(test: Callable[[str], object], text: Texts) -> bool:
+    sample = _sample(text)
+    return 2 * sum(bool(test(cell)) for cell in sample) > len(sample)
+
+
+def _is_written_date(cell: str) -> bool:
+    return kind_of(cell) is Kind.TIME and is_stamp(cell)
+
+
+def _is_distinct(columns: list[Texts]) -> bool:
+    return len(set(zip(*columns, strict=True))) > 0.9 * len(columns[0])
+
+
+def _numbers(text: Texts) -> pd.Series | None:
+    if not _mostly(lambda cell: kind_of(cell) is Kind.NUMBER, text):
+        return None
+    column = NumberColumn(text)
+    return pd.Series(column.values(max(column.marks))).dropna() if column.marks and not column.is_text.any() else None
+
+
+def _is_sorted(text: Texts) -> bool:
+    numbers = _numbers(text)
+    return numbers is not None and (numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing)
+
+
+def _is_number_date(text: Texts, named: bool) -> bool:
+    """Whether numbers are dates, such as 20240131 or Unix times. Without a name that says so they must be in order."""
+    if not _mostly(lambda cell: kind_of(cell) is Kind.NUMBER, text):
+        return False
+    sample = np.array(_sample(text), dtype=object)
+    if named:
+        return all(map(is_stamp, sample)) or _counted_time(sample, []) is not None
+    is_unix = all(re.fullmatch(r"1\d{9}(?:\d{3})*(?:\.\d+)?", cell) for cell in sample)
+    return (is_unix or all(cell.isdigit() and is_stamp(cell) for cell in sample)) and _is_sorted(text)
+
+
+def _counted_time(text: Texts, notes: list[str]) -> pd.DatetimeIndex | None:
+    """Times written as a count: since 1970, as a spreadsheet's days, or as years with a fraction."""
+    numbers = _numbers(text)
+    if numbers is None or len(numbers) < len(text):
+        return None
+    if all(cell.isdigit() and is_stamp(cell) and cell >= "18" for cell in _sample(text)):
+        return None
+    values = numbers.to_numpy()
+    if numbers.between(1000, 2200).all():
+        return _fractional_years(text, numbers, notes)
+    if numbers.between(10_000, 80_000).all():
+        notes.append("times are a spreadsheet's day numbers")
+        return pd.to_datetime(np.rint((values - 25569) * 86400).astype(np.int64), unit="s").as_unit("us")
+    for scale, unit in _EPOCH_UNITS.items():
+        if 1e8 * scale < values.max() < 5e9 * scale:
+            notes.append(f"times are Unix {unit}, read as UTC")
+            return pd.to_datetime(np.rint(values * (1e6 / scale)).astype(np.int64), unit="us", utc=True)
+    return None
+
+
+def _fractional_years(text: Texts, numbers: pd.Series, notes: list[str]) -> pd.DatetimeIndex | None:
+    """Years such as 1958.25, if they fall on months. 2020.01 to 2020.12 are years and months instead."""
+    if all(re.fullmatch(r"\d{4}\.(?:0[1-9]|1[0-2]?)", cell.strip()) for cell in text):
+        months = np.floor(numbers) * 12 + np.rint(numbers % 1 * 100) - 1
+    else:
+        months = np.floor(numbers * 12 + 0.1)
+        if not months.is_unique or np.ptp(numbers * 12 - months) > 0.2:
+            return None
+    notes.append("times are years with a fraction, read as months")
+    return pd.DatetimeIndex((months.to_numpy().astype(np.int64) - 1970 * 12).astype("datetime64[M]").astype("M8[us]"))
+
+
+def _parts(columns: dict[str, Texts]) -> dict[str, str]:
+    """The columns named for a part of the time, by part."""
+    parts: dict[str, str] = {}
+    for name, text in columns.items():
+        words = re.sub(r" (?:utc|lst|local)$", "", words_of(name))
+        for part, pattern in _PARTS.items():
+            if re.fullmatch(pattern, words) and _mostly(lambda cell: _is_part(cell), text):
+                parts.setdefault("minute" if words == "mm" and "hour" in parts else part, name)
+    return parts
+
+
+def _is_part(cell: str) -> bool:
+    return bool(re.fullmatch(r"[QqWwMm]?\d{1,6}(?:\.0+)?", cell) or month_number(cell))
+
+
+def _clock_columns(columns: dict[str, Texts], dates: list[str], parts: dict[str, str]) -> list[str]:
+    """The columns with the time of day. Where each date has one row, "Hour" or "Time of peak" is a measurement."""
+    if _mostly(lambda cell: split_stamp(cell)[1].strip("0:. "), columns[dates[0]]):
+        return []
+    clocks = [name for name, text in columns.items() if name not in dates and _mostly(is_clock, text)]
+    named = [name for name in clocks if _TIME_NAME.fullmatch(words_of(name)) or words_of(name) == "hour"]
+    if _is_distinct([columns[name] for name in dates]):
+        return named[:1]
+    counted = [parts[key] for key in ("hour", "minute", "second") if key in parts and "hour" in parts]
+    return named[:1] or counted or clocks[:1]
+
+
+def _joined(columns: dict[str, Texts]) -> Texts:
+    """One stamp for each row, spelt so that `read_stamps` reads it."""
+    if len(columns) == 1:
+        return next(iter(columns.values()))
+    parts = _parts(columns)
+    if len(columns) > 2 and not parts and all(_mostly(_is_part, text) for text in columns.values()):
+        parts = dict(zip(("year", "month", "day", "hour", "minute", "second"), columns, strict=False))
+    others = [name for name in columns if name not in parts.values()]
+    text = {
+        part: _each(columns[name], lambda cell: re.sub(r"^[QqWwMm](?=\d)|\.0+$", "", cell))
+        for part, name in parts.items()
+    }
+    if "year" in text:
+        stamps = _each(text["year"], lambda year: year)
+        for part, prefix, width in (
+            ("quarter", "-Q", 1),
+            ("week", "-W", 2),
+            ("day of year", "-", 3),
+            ("month", "-", 2),
+            ("day", "-", 2),
+        ):
+            if part in text:
+                stamps = stamps + _each(text[part], lambda cell, prefix=prefix, width=width: prefix + cell.zfill(width))
+    elif others:
+        stamps = _each(columns[others.pop(0)], lambda cell: split_stamp(cell)[0])
+    else:
+        raise ValueError(f"the columns {listing(columns)} hold no year; name the date with {option('time', 'COLUMN')}")
+    if "hour" in text:
+        # 930 is half past nine, and in such a column 30 is half past midnight.
+        longest = max(map(len, text["hour"]))
+        stamps = stamps + _each(text["hour"], lambda cell: " " + _clock(cell, longest, "minute" in text))
+        for part in ("minute", "second"):
+            if part in text:
+                stamps = stamps + _each(text[part], lambda cell: ":" + cell.zfill(2))
+    for name in others:
+        stamps = stamps + _each(columns[name], lambda cell: " " + re.sub(r"(?<=:\d\d)[-–](?=\d\d?:\d\d$)", " - ", cell))
+    return stamps
+
+
+def _clock(digits: str, longest: int, has_minutes: bool) -> str:
+    digits = digits.zfill(longest + longest % 2)
+    return ":".join(re.findall("..?", digits)) + (":00" if longest <= 2 and not has_minutes else "")
+
+
+def _each(text: Texts, change: Callable[..., str]) -> Texts:
+    """Apply `change` to every cell, without its padding, once for each distinct one."""
+    codes, distinct = pd.factorize(text)
+    return np.array([change(cell.strip()) for cell in distinct], dtype=object)[codes]
