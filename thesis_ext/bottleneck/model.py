@@ -106,7 +106,6 @@ class CausalIB(nn.Module):
             nll, kl = reference.bottleneck_loss(self.encoder, self.decoder, x, y, noise, mask, side)
         return IBLoss(nll + beta * kl, nll, kl)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def predict(
         self,
@@ -131,6 +130,8 @@ class CausalIB(nn.Module):
         Raises:
             ValueError: If a shape or device does not match, `state`'s included, or `samples` is negative.
         """
+        if torch.compiler.is_compiling():  # As a decorator, `disable` would load the compiler for everyone.
+            return torch.compiler.disable(self.predict)(x, side, state, samples, seed)
         weights = self._fused_weights()
         like = weights[0] if weights else cast(Tensor, self.encoder.lstm.weight_ih_l0)
         x = _checked("x", x, None, self.input_size, like)

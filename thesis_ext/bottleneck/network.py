@@ -2,15 +2,20 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 MIN_STD = 1e-4
 _LSTM_WEIGHTS = "weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"
+_HEAD_LAYERS = [nn.Linear, nn.ReLU, nn.Linear]
+_PLAIN_TENSORS = nn.Parameter, Tensor
 
 
 class GaussianLSTM(nn.Module):
     """An LSTM and a two-layer head that give a diagonal Gaussian at every step."""
+
+    _lstm_parts: tuple[dict[str, Any], tuple[Any, ...]] | None
 
     def __init__(self, input_size: int, hidden_size: int, head_size: int, output_size: int) -> None:
         super().__init__()
@@ -25,22 +30,43 @@ class GaussianLSTM(nn.Module):
         mean, raw_std = self.head(hidden).to(inputs.dtype).chunk(2, dim=-1)
         return mean, F.softplus(raw_std) + MIN_STD, last
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._note_lstm()
 
-def plain_weights(network: nn.Module) -> list[Tensor] | None:
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        super().add_module(name, module)
+        self._note_lstm()
+
+    def _note_lstm(self) -> None:
+        # torch.compile breaks its graph on touching an nn.LSTM, so it is given the LSTM's own, live dictionaries.
+        self.__dict__["_lstm_parts"] = _lstm_parts(self._modules.get("lstm"))
+
+
+def plain_weights(network: Any) -> list[Tensor] | None:
     """The network's eight weights, or None if a replaced layer, a hook or a tensor subclass may change what it does."""
-    # `_modules` and `_parameters` spare `Module.__getattr__`, which would add a third to a streamed step.
-    layers: dict[str, Any] = network._modules
-    if type(network) is not GaussianLSTM or type(layers["head"]) is not nn.Sequential:
+    if type(network) is not GaussianLSTM:
         return None
-    parts: list[Any] = [layers["lstm"], *layers["head"]._modules.values()]
-    if [type(part) for part in parts] != [nn.LSTM, nn.Linear, nn.ReLU, nn.Linear]:
+    # `_modules` and `_parameters` spare `Module.__getattr__`, whose cost would show in every streamed step.
+    head: Any = network._modules["head"]
+    layers = list(head._modules.values())
+    parts = network._lstm_parts if torch.compiler.is_compiling() else _lstm_parts(network._modules["lstm"])
+    if parts is None or type(head) is not nn.Sequential or [type(layer) for layer in layers] != _HEAD_LAYERS:
         return None
-    for part in (network, layers["head"], *parts):
-        if part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks:
-            return None
-    lstm, first, _, last = parts
-    if lstm.num_layers != 1 or lstm.bidirectional or lstm.proj_size or not lstm.batch_first:
+    lstm_parameters, hooks = parts
+    for module in network, head, *layers:
+        hooks = hooks + _hooks(module)
+    weights = [lstm_parameters.get(name) for name in _LSTM_WEIGHTS]
+    weights += [layer._parameters.get(name) for layer in layers[::2] for name in ("weight", "bias")]
+    plain = not any(map(len, hooks)) and all(type(weight) in _PLAIN_TENSORS for weight in weights)
+    return weights if plain else None
+
+
+def _lstm_parts(lstm: Any) -> tuple[dict[str, Any], tuple[Any, ...]] | None:
+    if type(lstm) is not nn.LSTM or lstm.num_layers != 1 or lstm.bidirectional or lstm.proj_size:
         return None
-    weights: list[Any] = [lstm._parameters.get(name) for name in _LSTM_WEIGHTS]
-    weights += [layer._parameters.get(name) for layer in (first, last) for name in ("weight", "bias")]
-    return weights if all(type(weight) in (nn.Parameter, Tensor) for weight in weights) else None
+    return (lstm._parameters, _hooks(lstm)) if lstm.batch_first else None
+
+
+def _hooks(module: nn.Module) -> tuple[Any, ...]:
+    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks

@@ -1,0 +1,78 @@
+import copy
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from thesis_ext import CausalIB
+
+
+@dataclass
+class Problem:
+    """A model and the keyword arguments of one call to it."""
+
+    model: CausalIB
+    inputs: dict = field(default_factory=dict)
+
+    def __call__(self, **changes):
+        return self.model(**self.inputs | changes)
+
+    def predict(self, steps=slice(None), **options):
+        side = self.inputs["side"]
+        return self.model.predict(self.inputs["x"][:, steps], None if side is None else side[:, steps], **options)
+
+    def to(self, where):
+        """A copy on another device or in another dtype. Float64 takes the reference."""
+
+        def move(value):
+            if not torch.is_tensor(value) or (value.dtype == torch.bool and isinstance(where, torch.dtype)):
+                return value
+            return value.detach().to(where, copy=True).requires_grad_(value.requires_grad)
+
+        inputs = {name: move(value) for name, value in self.inputs.items()}
+        return replace(self, model=copy.deepcopy(self.model).to(where), inputs=inputs)
+
+    def leaves(self):
+        tensors = dict(self.model.named_parameters()) | self.inputs
+        return {name: tensor for name, tensor in tensors.items() if torch.is_tensor(tensor) and tensor.requires_grad}
+
+    def results(self, objective=lambda out: out.loss):
+        """The three terms and every gradient of `objective`, by name."""
+        out, leaves = self(), self.leaves()
+        grads = torch.autograd.grad(objective(out), list(leaves.values()), materialize_grads=True)
+        return out._asdict() | dict(zip(leaves, grads, strict=True))
+
+
+def make_problem(
+    batch=3, steps=5, inputs=3, targets=2, latent=4, hidden=7, head=9, sides=2, *, ragged=False, device="cpu", seed=0
+):
+    """With `ragged`, sequences differ in length, the padding holds NaN, and some steps and targets are missing."""
+    torch.manual_seed(seed)
+    model = CausalIB(inputs, targets, latent, hidden, head, sides)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(1.5)
+    widths = {"x": inputs, "y": targets, "noise": latent, "side": sides}
+    tensors = {name: torch.randn(batch, steps, width) for name, width in widths.items() if width}
+    mask = None
+    if ragged:
+        live = torch.arange(steps) < torch.randint(0, steps + 1, (batch, 1))
+        live[:1] = True
+        mask = live & (torch.rand(batch, steps) > 0.2)
+        tensors = {name: tensor.where(live[..., None], torch.nan) for name, tensor in tensors.items()}
+        tensors["y"][torch.rand(batch, steps, targets) < 0.2] = torch.nan
+    for name in tensors.keys() - {"noise"}:
+        tensors[name].requires_grad_()
+    return Problem(model, {"side": None, "mask": mask, "beta": 0.3} | tensors).to(device)
+
+
+def assert_agree(actual, expected, tolerance=2e-5):
+    """Each tensor is within `tolerance` of the expected one's largest entry."""
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        wanted, got = wanted.detach().cpu().double(), actual[name].detach().cpu().double()
+        scale = wanted.abs().max().item() if wanted.numel() else 0.0
+        torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * scale + 1e-9, msg=f"{name}: {{}}".format)
+
+
+def assert_matches_reference(problem, objective=lambda out: out.loss, tolerance=2e-5):
+    assert_agree(problem.results(objective), problem.to("cpu").to(torch.float64).results(objective), tolerance)

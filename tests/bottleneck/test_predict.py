@@ -1,0 +1,106 @@
+import math
+
+import pytest
+import torch
+
+from tests.bottleneck.helpers import assert_agree, make_problem
+from thesis_ext.bottleneck import model as model_module
+
+
+def tensors_of(prediction):
+    mean, std, (_, encoder, decoder) = prediction
+    return {"mean": mean, "std": std, "encoder": encoder, "decoder": decoder}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "samples"),
+    [
+        ((1, 1, 1, 1, 1, 1, 1, 0), 1),
+        ((2, 9, 14, 1, 10, 50, 100, 0), 32),
+        ((29, 7, 2, 3, 2, 5, 6, 1), 0),
+        ((11, 70, 2, 3, 2, 5, 6, 1), 5),
+        ((2, 4, 70, 97, 17, 15, 33, 21), 37),
+        ((1, 3, 3, 2, 4, 130, 257, 0), 3),
+    ],
+)
+def test_matches_the_reference(device, sizes, samples):
+    problem = make_problem(*sizes, device=device)
+    expected = problem.to("cpu").to(torch.float64).predict(samples=samples)
+    assert_agree(tensors_of(problem.predict(samples=samples)), tensors_of(expected))
+
+
+@pytest.mark.parametrize("samples", [0, 19])
+def test_streaming_equals_feeding_whole(device, samples):
+    problem = make_problem(2, 140, device=device)
+    whole, state = problem.predict(samples=samples, seed=3), None
+    for steps in slice(0, 1), slice(1, 63), slice(63, 63), slice(63, 65), slice(65, 140):
+        mean, std, state = problem.predict(steps, state=state, samples=samples, seed=3)
+        assert torch.equal(mean, whole.mean[:, steps]) and torch.equal(std, whole.std[:, steps])
+    assert state.step == 140 and torch.equal(state.decoder, whole.state.decoder)
+
+
+def test_a_long_series_is_cut_into_pieces_without_a_trace(monkeypatch):
+    problem = make_problem(2, 70)
+    whole = problem.predict()
+    monkeypatch.setattr(model_module, "_PIECE_PATH_STEPS", 1)
+    assert_agree(tensors_of(problem.predict()), tensors_of(whole), 0)
+
+
+def test_a_state_can_be_used_twice(device):
+    problem = make_problem(device=device)
+    state = problem.predict(samples=2).state
+    assert torch.equal(problem.predict(state=state, samples=2).mean, problem.predict(state=state, samples=2).mean)
+
+
+def test_a_sequence_does_not_depend_on_its_batch(device):
+    problem = make_problem(27, device=device)
+    alone = problem.model.predict(problem.inputs["x"][-1:], problem.inputs["side"][-1:], samples=4)
+    assert torch.equal(alone.std, problem.predict(samples=4).std[-1:])
+
+
+def test_paths_depend_on_the_seed_and_on_nothing_else():
+    problem = make_problem()
+    generator = torch.get_rng_state()
+    few, many, other = problem.predict(samples=3), problem.predict(samples=20), problem.predict(samples=3, seed=-1)
+    assert torch.equal(few.state.decoder, many.state.decoder[:, :3]) and not torch.equal(few.mean, other.mean)
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_moments_are_those_of_simulated_targets():
+    problem = make_problem(1, 4, sides=0)
+    model, draws = problem.model, 20_000
+    with torch.no_grad():
+        model.decoder.head[2].weight[:2] *= 10
+        model.decoder.head[2].bias[2:] = -3
+        z_mean, z_std, _ = model.encoder(problem.inputs["x"])
+        y_mean, y_std, _ = model.decoder(z_mean + z_std * torch.randn(draws, 4, 4))
+        y = y_mean + y_std * torch.randn_like(y_mean)
+    mean, std, _ = problem.predict(samples=4000)
+    assert ((mean - y.mean(0)).abs() < 0.05 * std).all()
+    torch.testing.assert_close(std[0], y.std(0), rtol=0.05, atol=0)
+    assert (std > 2 * problem.predict(samples=0).std).all()
+
+
+def test_a_small_spread_survives_a_large_mean(device):
+    problem = make_problem(device=device)
+    near = problem.predict()
+    problem.model.decoder.head[2].bias.data[:2] += 1e4
+    torch.testing.assert_close(problem.predict().std, near.std, rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("value", [100.0, math.nan, math.inf])
+@pytest.mark.parametrize("name", ["x", "side"])
+def test_a_change_reaches_only_its_own_sequences_future(device, name, value):
+    problem = make_problem(3, 8, device=device)
+    before = problem.predict(samples=2)
+    problem.inputs[name].data[1, 5, 0] = value
+    reached = torch.zeros(3, 8, 2, dtype=torch.bool, device=device)
+    reached[1, 5:] = True
+    for old, new in zip(before[:2], problem.predict(samples=2)[:2], strict=True):
+        assert torch.equal(old != new, reached)
+        assert torch.equal(new.isnan(), reached & (not math.isfinite(value)))
+
+
+def test_an_empty_batch():
+    mean, std, state = make_problem(0).predict()
+    assert mean.shape == std.shape == (0, 5, 2) and state.step == 5
