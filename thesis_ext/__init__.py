@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from . import bounds as bounds
     from .bottleneck import CausalIB as CausalIB
     from .io.series import read_series as read_series
+    from .projection import AdamSolver as AdamSolver
+    from .projection import ManifoldProjection as ManifoldProjection
+    from .projection import Projection as Projection
+    from .projection import QuasiNewtonSolver as QuasiNewtonSolver
+    from .projection import Status as Status
 
 
 __version__ = "0.1.0"

@@ -1,5 +1,6 @@
 // The compiled module. Bindings convert arguments and release the GIL; they hold no logic.
 #include "bindings/fields.h"
+#include "bindings/projection.h"
 #include "cpu/isa.h"
 #include "cpu/threads.h"
 
@@ -24,4 +25,5 @@ void bind_runtime(py::module_& m) {
 PYBIND11_MODULE(_native, m) {
   tx::bindings::bind_runtime(m);
   tx::bindings::bind_bottleneck(m);
+  tx::bindings::bind_projection(m);
 }

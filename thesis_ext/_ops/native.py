@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -46,3 +46,22 @@ def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any])
         _library.impl(name, kernel, device)
     torch.library.register_fake(f"thesis_ext::{name}", fake, lib=_library)
     return getattr(torch.ops.thesis_ext, name).default
+
+
+def checked(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return `tensor`, made contiguous, if a kernel can safely read it as described."""
+    if tensor.shape != tuple(shape) or tensor.dtype != dtype or tensor.device != device:
+        raise ValueError(
+            f"expected {name} of shape {tuple(shape)} and dtype {dtype} on {device}, "
+            f"got {tuple(tensor.shape)} and {tensor.dtype} on {tensor.device}"
+        )
+    return tensor.contiguous()
+
+
+def same_contents(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors hold the same numbers. On the CPU this runs at memory speed, and NaN equals NaN."""
+    if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
+        return False
+    if a.is_cpu and a.is_contiguous() and b.is_contiguous():
+        return native.same_bytes(a.data_ptr(), b.data_ptr(), a.nbytes)
+    return torch.equal(a, b)

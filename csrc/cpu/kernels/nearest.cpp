@@ -1,0 +1,85 @@
+#include "cpu/mlp.h"
+
+namespace tx::cpu {
+namespace {
+
+// The scores are the MLP's last layer. They are made one panel at a time and reduced while still in the first-level
+// cache; each lane keeps its own minimum until the group ends.
+class Searcher {
+ public:
+  Searcher(const NearestParams& params, int capacity, Arena& arena)
+      : p_(params),
+        last_(params.mlp.layers[params.mlp.depth - 1]),
+        capacity_(capacity),
+        tile_(params.mlp, params.mlp.depth - 1, capacity, false, arena),
+        scores_(arena.take(capacity * kSpan)),
+        best_(arena.take<Best>(int64_t{capacity} * params.groups)) {
+    Arena weights(p_.mlp.packed);
+    for (int l = 0; l < p_.mlp.depth; ++l) table_ = take_layer(weights, p_.mlp, p_.mlp.layers[l]);
+    for (int lane = 0; lane < kLanes; ++lane) lanes_[lane] = lane;
+  }
+
+  void run(Tickets& tickets) {
+    const int inputs = p_.mlp.layers[0].inputs, size = last_.outputs / p_.groups;
+    for (int64_t first; (first = tickets.take(capacity_)) < p_.rows;) {
+      const int rows = static_cast<int>(lesser<int64_t>(capacity_, p_.rows - first));
+      for (int r = 0; r < rows; ++r) copy(tile_.input(r), p_.queries + (first + r) * inputs, inputs);
+      tile_.forward(rows);
+      for (int i = 0; i < rows * p_.groups; ++i) best_[i] = {splat(kInfinity), IntVec{} + i % p_.groups * size};
+      for_each_panel(last_.outputs, [&](int column, int vecs) {
+        const PackedMatrix panel{table_.forward + int64_t{column} * last_.inputs, last_.inputs, vecs * kLanes};
+        multiply(rows, tile_.output(0), padded(last_.inputs), panel, table_.bias + column, 0, scores_, kSpan);
+        for (int group = column / size; group < p_.groups && group * size < column + panel.width; ++group) {
+          update(rows, group, column, vecs, group * size, (group + 1) * size);
+        }
+      });
+      for (int i = 0; i < rows * p_.groups; ++i) p_.indices[first * p_.groups + i] = winner(best_[i]);
+    }
+  }
+
+ private:
+  static constexpr int kSpan = kTileVecs * kLanes;
+  static constexpr float kInfinity = __builtin_inff();
+
+  struct Best {
+    Vec score;
+    IntVec index;
+  };
+
+  // Takes in the panel's scores for the outputs in [begin, end).
+  TX_INLINE void update(int rows, int group, int column, int vecs, int begin, int end) {
+    for (int v = 0; v < vecs; ++v) {
+      const IntVec index = lanes_ + (column + v * kLanes);
+      const Vec outside = index < begin ? splat(kInfinity) : index < end ? Vec{} : splat(kInfinity);
+      for (int r = 0; r < rows; ++r) {
+        Best& best = best_[r * p_.groups + group];
+        const Vec score = load(scores_ + r * kSpan + v * kLanes) + outside, before = best.score;
+        best = {score < before ? score : before, score < before ? index : best.index};
+      }
+    }
+  }
+
+  // Indices are below 2^24, so floats hold them exactly.
+  static TX_INLINE int winner(const Best& best) {
+    const Vec index = __builtin_convertvector(best.index, Vec);
+    return static_cast<int>(least(best.score == splat(least(best.score)) ? index : splat(kInfinity)));
+  }
+
+  IntVec lanes_{};
+  const NearestParams& p_;
+  const Layer& last_;
+  int capacity_;
+  MlpTile tile_;
+  PackedLayer table_{};
+  float* scores_;
+  Best* best_;  // [capacity, groups]
+};
+
+}  // namespace
+
+template <>
+int64_t nearest<kIsa>(const NearestParams& params, Launch launch) {
+  return launch_workers<Searcher>(params, params.rows, launch);
+}
+
+}  // namespace tx::cpu

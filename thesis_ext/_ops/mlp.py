@@ -1,0 +1,127 @@
+"""Packed MLPs, and the ops that only run one forward."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thesis_ext._ops.native import address, checked, define_op, native, workspace
+
+MAX_WIDTH = 2**24
+
+
+class Activation(IntEnum):
+    """The values are those of `Activation` in csrc/core/activations.h."""
+
+    IDENTITY = 0
+    LEAKY_RELU = 1
+    SIGMOID = 2
+    TANH = 3
+    SILU = 4
+    GELU = 5
+    GELU_TANH = 6
+    ELU = 7
+    SOFTPLUS = 8
+
+
+class Dense(NamedTuple):
+    """One layer: `activation(weight @ input + bias)`."""
+
+    weight: Tensor
+    bias: Tensor
+    activation: Activation = Activation.IDENTITY
+    parameter: float = 0.0  # LeakyReLU's negative slope (0 gives ReLU), ELU's alpha or softplus's beta.
+
+
+class Mlp(NamedTuple):
+    """An MLP as the kernels read it. Ops take its fields as their first arguments."""
+
+    packed: Tensor
+    sizes: list[int]
+    activations: list[int]
+    parameters: list[float]
+    backward: bool
+
+    def layout(self) -> dict[str, Any]:
+        layers = list(zip(self.sizes[:-1], self.sizes[1:], self.activations, self.parameters, strict=True))
+        if not layers or not all(0 < size <= MAX_WIDTH for size in self.sizes):
+            raise ValueError(f"expected at least one layer, and widths from 1 to {MAX_WIDTH}, got {self.sizes}")
+        return {"layers": layers, "backward": self.backward, "packed": self.packed.data_ptr()}
+
+    def launch(self, kernel: str, **fields: Any) -> None:
+        """Run a kernel on this MLP, with the workspace that it asks for."""
+        fields |= self.layout()
+        if self.packed.nbytes != 4 * native.packed_mlp_size(fields) or not self.packed.is_contiguous():
+            raise ValueError(f"the packed weights are not those of an MLP of sizes {self.sizes}")
+        run, threads = getattr(native, kernel), torch.get_num_threads()
+        scratch = workspace(run(fields, native.Launch(threads, 0)))
+        run(fields, native.Launch(threads, scratch.data_ptr()))
+
+    def rows(self, name: str, tensor: Tensor, *shape: int) -> Tensor:
+        return checked(name, tensor, shape, torch.float32, self.packed.device)
+
+
+MLP_SCHEMA = "Tensor packed, int[] sizes, int[] activations, float[] parameters, bool backward"
+
+
+def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
+    """Copy float32 layers into the kernels' layout. Without `backward` the result can only run forward."""
+    sizes = [layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)]
+    activations, parameters = [int(layer.activation) for layer in layers], [layer.parameter for layer in layers]
+    mlp = Mlp(layers[0].weight.new_empty(0, dtype=torch.float32), sizes, activations, parameters, backward)
+    weights = [mlp.rows("a weight", layer.weight, sizes[i + 1], sizes[i]) for i, layer in enumerate(layers)]
+    biases = [mlp.rows("a bias", layer.bias, sizes[i + 1]) for i, layer in enumerate(layers)]
+    mlp.packed.resize_(native.packed_mlp_size(mlp.layout()))
+    sources = {"weights": list(map(address, weights)), "biases": list(map(address, biases))}
+    native.pack_mlp(mlp.layout() | sources, torch.get_num_threads())
+    return mlp
+
+
+def _decode_outputs(*args: Any) -> tuple[Tensor, Tensor]:
+    mlp, (latents, targets) = Mlp(*args[:5]), args[5:]
+    rows = latents.shape[0]
+    return latents.new_empty(rows, mlp.sizes[-1]), latents.new_empty(0 if targets is None else rows)
+
+
+def _decode(*args: Any) -> tuple[Tensor, Tensor]:
+    mlp, (latents, targets) = Mlp(*args[:5]), args[5:]
+    rows = latents.shape[0]
+    latents = mlp.rows("latents", latents, rows, mlp.sizes[0])
+    targets = None if targets is None else mlp.rows("targets", targets, rows, mlp.sizes[-1])
+    points, squares = _decode_outputs(*args)
+    mlp.launch(
+        "decode",
+        rows=rows,
+        latents=address(latents),
+        targets=address(targets),
+        points=address(points),
+        squares=address(squares),
+    )
+    return points, squares
+
+
+#: The points f(latents), and their squared distances from the targets' observed (not NaN) cells.
+decode = define_op(
+    f"decode({MLP_SCHEMA}, Tensor latents, Tensor? targets) -> (Tensor, Tensor)", _decode, _decode_outputs
+)
+
+
+def _nearest_outputs(*args: Any) -> Tensor:
+    queries, groups = args[5:]
+    return queries.new_empty(queries.shape[0], groups, dtype=torch.int64)
+
+
+def _nearest(*args: Any) -> Tensor:
+    mlp, (queries, groups) = Mlp(*args[:5]), args[5:]
+    if groups < 1 or mlp.sizes[-1] % groups:
+        raise ValueError(f"expected a number of groups that divides {mlp.sizes[-1]}, got {groups}")
+    queries = mlp.rows("queries", queries, queries.shape[0], mlp.sizes[0])
+    indices = _nearest_outputs(*args)
+    mlp.launch("nearest", rows=len(queries), groups=groups, queries=address(queries), indices=address(indices))
+    return indices
+
+
+#: For each query, the index of the smallest output in each of `groups` equal runs of outputs.
+nearest = define_op(f"nearest({MLP_SCHEMA}, Tensor queries, int groups) -> Tensor", _nearest, _nearest_outputs)

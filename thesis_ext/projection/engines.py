@@ -1,0 +1,140 @@
+"""The two ways of running a solver on a decoder: in the fused kernels, or through autograd.
+
+Both take flat latents (rows, dim) and flat targets (rows, outputs), with NaN where a cell is not observed.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from thesis_ext._ops import mlp as mlp_ops
+from thesis_ext._ops import solve as solve_ops
+from thesis_ext._ops.mlp import Mlp
+from thesis_ext._ops.solve import RUNNING, Method, Solution
+
+_CHUNK_BYTES = 32 * 2**20
+_CHUNK_FLOPS_PER_THREAD = 2e10  # A fraction of a second; Ctrl-C is noticed between chunks.
+_USUAL_EVALUATIONS = 30
+
+
+class Engine(Protocol):
+    def decode(self, latents: Tensor) -> Tensor:
+        """The points f(latents)."""
+
+    def measure(self, latents: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The points f(latents), and their squared distances from the targets."""
+
+    def solve(self, method: Method, targets: Tensor, starts: Tensor) -> Solution:
+        """Run the solver from starts of shape (rows, starts per row, dim)."""
+
+    def chunk_jobs(self, method: Method) -> int:
+        """How many starts to give `solve` at a time."""
+
+
+class FusedEngine:
+    def __init__(self, mlp: Mlp) -> None:
+        self.mlp = mlp
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return mlp_ops.decode(*self.mlp, latents, None)[0]
+
+    def measure(self, latents: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return mlp_ops.decode(*self.mlp, latents, targets)
+
+    def solve(self, method: Method, targets: Tensor, starts: Tensor) -> Solution:
+        return Solution(*solve_ops.solve(*self.mlp, *method, targets, starts))
+
+    def chunk_jobs(self, method: Method) -> int:
+        evaluations = method.max_evaluations
+        if method.name != "adam":
+            evaluations = min(evaluations, _USUAL_EVALUATIONS)
+        threads, sizes = torch.get_num_threads(), self.mlp.sizes
+        by_time = int(_CHUNK_FLOPS_PER_THREAD / (evaluations * (2 * self.mlp.packed.numel() + 10_000)))
+        by_memory = _CHUNK_BYTES // (16 * (sizes[0] + sizes[-1] + 4))
+        # Fewer than a dozen rows a thread would spend their time waiting for the weights.
+        return max(12 * threads, min(by_time * threads, by_memory))
+
+
+class FlatDecoder:
+    """A module as a function from (rows, dim) to (rows, outputs)."""
+
+    def __init__(self, module: nn.Module, latent_shape: Sequence[int]) -> None:
+        self.module = module
+        self.latent_shape = latent_shape
+
+    def shaped(self, latents: Tensor) -> Tensor:
+        # The copy lets a decoder change its input in place.
+        return self.module(latents.reshape(-1, *self.latent_shape).clone())
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        return self.shaped(latents).reshape(len(latents), -1)
+
+    def rows_per_pass(self, probes: Tensor) -> int:
+        """How many rows' autograd graphs fit the working memory, judging by what the probes' graph saves."""
+        saved = 0
+
+        def count(tensor: Tensor) -> Tensor:
+            nonlocal saved
+            saved += tensor.numel() * tensor.element_size() if tensor.grad_fn else 0
+            return tensor.detach()
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            points = self(probes.detach().requires_grad_())
+        if not points.requires_grad:
+            raise ValueError("expected the decoder's output to be differentiable in its input, but it has no gradient")
+        budget = _CHUNK_BYTES * (1 if probes.is_cpu else 32)
+        return max(1, budget * len(probes) // (saved + 3 * points.numel() * points.element_size()))
+
+
+def residuals(points: Tensor, targets: Tensor) -> Tensor:
+    """points − targets, and zero (with a zero gradient) where a target is not observed."""
+    return (points - targets).masked_fill(targets.isnan(), 0)
+
+
+class AutogradEngine:
+    def __init__(self, decoder: FlatDecoder, outputs: int, rows_per_pass: int) -> None:
+        self.decoder = decoder
+        self.outputs = outputs
+        self.rows_per_pass = rows_per_pass
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return torch.cat([self.decoder(part) for part in latents.split(self.rows_per_pass)])
+
+    def measure(self, latents: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        points = self.decode(latents)
+        return points, residuals(points, targets).square().sum(1)
+
+    def solve(self, method: Method, targets: Tensor, starts: Tensor) -> Solution:
+        rows, count, dim = starts.shape
+        host = torch.device("cpu")
+        method = method.to(host)
+        _, *results = Solution.empty(starts.flatten(0, 1).to(host))
+        statuses = results[-1].fill_(RUNNING)
+        states = method.table.new_empty(rows * count, method.state_size(dim))
+        states[:, :dim] = starts.flatten(0, 1)
+        jobs = torch.arange(rows * count, device=host)
+        sizes = targets.square().nansum(1).repeat_interleave(count).to(host) / 2
+        solve_ops.step(*method, dim, jobs, sizes, None, states, *results)
+        # A job that stops gives its place in the next pass to one that has not begun.
+        while len(jobs := (statuses == RUNNING).nonzero()[: self.rows_per_pass, 0].contiguous()):
+            whole = count == 1 and len(jobs) == rows
+            values, gradients = self._evaluate(
+                states[jobs, :dim].to(starts.device), targets if whole else targets[jobs.to(targets.device) // count]
+            )
+            solve_ops.step(*method, dim, jobs, values.to(host), gradients.to(host).contiguous(), states, *results)
+        flat = (states[:, :dim], *results)
+        return Solution(*(tensor.unflatten(0, (rows, count)).to(starts.device) for tensor in flat))
+
+    def _evaluate(self, latents: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            points = self.decoder(latents.requires_grad_())
+        residual = residuals(points, targets)
+        (gradients,) = torch.autograd.grad(points, latents, residual, materialize_grads=True)
+        return torch.linalg.vecdot(residual, residual) / 2, gradients
+
+    def chunk_jobs(self, method: Method) -> int:
+        dim = math.prod(self.decoder.latent_shape)
+        return max(self.rows_per_pass, _CHUNK_BYTES // (8 * (2 * self.outputs + method.state_size(dim))))

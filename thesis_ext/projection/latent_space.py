@@ -1,0 +1,146 @@
+"""Where a decoder's latents live, found from the decoder alone: their scale, a sample of them, and a metric.
+
+Everything here uses only values of the decoder and a seeded generator of its own.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Decode = Callable[[Tensor], Tensor]
+
+_DENSE_METRIC_LIMIT = 512  # Wider latents get a scalar metric, and no scale per axis.
+_OCTAVES = 24  # Scales from 2⁻²⁴ to 2²⁴ are tried.
+_RAYS = 4
+
+
+@dataclass(frozen=True)
+class LatentSpace:
+    dim: int
+    dtype: torch.dtype
+    device: torch.device
+    bounds: Tensor | None  # (2, dim)
+    seed: int
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed)
+
+    def normal(self, count: int, generator: torch.Generator) -> Tensor:
+        """Drawn on the CPU in float32, so that every device and dtype gets the same numbers."""
+        draw = torch.randn(count, self.dim, generator=generator, dtype=torch.float32, device="cpu")
+        return draw.to(self.device, self.dtype)
+
+    def uniform(self, count: int, width: int, generator: torch.Generator) -> Tensor:
+        draw = torch.rand(count, width, generator=generator, dtype=torch.float32, device="cpu")
+        return draw.to(self.device, self.dtype)
+
+    def confine(self, latents: Tensor) -> Tensor:
+        return latents if self.bounds is None else latents.clamp(*self.bounds)
+
+    def centre(self) -> Tensor:
+        return self.confine(torch.zeros(1, self.dim, dtype=self.dtype, device=self.device))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Latents of deviation `low * axes` start to bend the decoder, and those beyond `high * axes` add little."""
+
+    axes: Tensor  # (dim,)
+    low: float
+    high: float
+
+
+def find_scale(decode: Decode, space: LatentSpace) -> Scale:
+    """The range of latent scales over which the decoder does something new."""
+    scale = _climb(decode, space, torch.ones_like(space.centre()[0]))
+    if not 1 < space.dim <= _DENSE_METRIC_LIMIT:
+        return scale
+    # Axes whose gain is far from the typical one are in other units. Those with no effect are left alone.
+    points, steps = space.centre(), scale.axes * scale.low / 8
+    gains = _jacobian(decode, space, points, steps)[0].norm(dim=1)
+    ratios = gains[gains > 0].median() / gains
+    axes = (ratios / ratios.clamp(1 / 4, 4)).nan_to_num(1.0, posinf=1.0)
+    axes = axes.where(axes < 1e4, 1.0)
+    return scale if bool((axes == 1).all()) else _climb(decode, space, axes)
+
+
+def _climb(decode: Decode, space: LatentSpace, axes: Tensor) -> Scale:
+    """Follow a few rays out from the centre, doubling the radius at each rung."""
+    centre, rays = space.centre(), space.normal(_RAYS // 2, space.generator()) * axes
+    rays = torch.cat([rays, -rays]) / rays.div(axes).square().mean().sqrt()
+    radii = 2.0 ** torch.arange(-_OCTAVES - 1, _OCTAVES + 1, dtype=space.dtype, device=space.device)
+    points = decode(space.confine(torch.cat([centre, (centre + radii[:, None, None] * rays).flatten(0, 1)])))
+    offsets = (points[1:] - points[0]).view(len(radii), -1)
+    lengths = offsets.norm(dim=1)
+    bends = (offsets[1:] - 2 * offsets[:-1]).norm(dim=1) / lengths[1:]  # 0 on a straight line, 1 when saturated.
+    usable = (lengths[:-1] > 2000 * torch.finfo(space.dtype).eps * points[0].norm()) & bends.isfinite()
+    table = torch.stack([radii[1:], bends, lengths[1:] / lengths[:-1]], dim=1)[usable].tolist()
+
+    # Bending is counted from its level at the smallest radius, where t² or a normalised latent is already not straight.
+    changes = [abs(bend - table[0][1]) for _, bend, _ in table]
+    if max(changes, default=0.0) < 0.02:
+        return Scale(axes, 0.25, 8.0)  # The decoder has no scale of its own.
+    threshold = min(0.2, max(changes) / 2)
+    rung = next(i for i, change in enumerate(changes) if change >= threshold)
+    low = table[rung][0] * 2 ** ((threshold - changes[rung]) / (changes[rung] - changes[rung - 1]))
+    last_growing = max((radius for radius, _, growth in table if growth > 1.4), default=low)
+    return Scale(axes, low, min(max(last_growing, 2 * low), 32 * low))
+
+
+def sample_latents(space: LatentSpace, scale: Scale, count: int) -> Tensor:
+    """Gaussian latents whose scales are spread log-uniformly over the range; in a bounded box, some are uniform."""
+    generator = space.generator()
+    reach = math.log(8) / space.dim  # In few dimensions a sample can afford to cover more.
+    low, high = math.log(scale.low) - reach / 2, math.log(scale.high) + reach
+    radii = (low + (high - low) * space.uniform(count, 1, generator)).exp()
+    latents = space.centre() + radii * scale.axes * space.normal(count, generator)
+    if space.bounds is not None:
+        lower, upper = space.bounds
+        inside = lower + (upper - lower) * space.uniform(count, space.dim, generator)
+        fourth = (torch.arange(count, device=space.device) % 4 == 3)[:, None]
+        latents = inside.where(inside.isfinite() & (fourth | (latents != space.confine(latents))), latents)
+    return space.confine(latents)
+
+
+def find_metric(decode: Decode, space: LatentSpace, typical: Tensor, spread: Tensor, prior: float) -> Tensor:
+    """The inverse of the mean Gauss–Newton matrix at some `typical` latents, whose axes have the given `spread`.
+
+    Starting L-BFGS from it is what removes the learning rate. A matrix for each point would cost dim / 2 evaluations,
+    and saves about two.
+    """
+    if space.dim > _DENSE_METRIC_LIMIT:
+        moved = space.confine(typical + spread / 16 * space.normal(len(typical), space.generator()))
+        gain = (decode(moved) - decode(typical)).norm(dim=1) / (moved - typical).norm(dim=1)
+        return (1 / (gain.nanmedian().square() + prior)).nan_to_num(1.0, posinf=1.0)
+    # The work is done in units of the spread, where the entries are of similar size.
+    jacobians = _jacobian(decode, space, typical, spread / 16)
+    products = (jacobians @ jacobians.mT).to("cpu", torch.float64).nan_to_num(0.0, 0.0, 0.0)
+    spread = spread.to("cpu", torch.float64)
+    traces = products.diagonal(dim1=1, dim2=2).sum(1)
+    live = traces > 0
+    if not live.any():
+        return spread.square().diag().to(space.device, space.dtype)
+    mean = (products[live] / traces[live, None, None]).mean(0) * traces[live].median() * 16**2
+    damping = 1e-3 * mean.diagonal() + 1e-6 * mean.diagonal().mean() + prior * spread.square()
+    inverse = torch.linalg.inv(mean + damping.diag()) * spread * spread[:, None]
+    return ((inverse + inverse.T) / 2).to(space.device, space.dtype).contiguous()
+
+
+def metric_samples(space: LatentSpace) -> int:
+    """How many latents `find_metric` should be given."""
+    return min(16, max(4, 128 // space.dim))
+
+
+def _jacobian(decode: Decode, space: LatentSpace, latents: Tensor, steps: Tensor) -> Tensor:
+    """(rows, dim, outputs): the change of output for a step along each axis, taken backwards next to an upper bound."""
+    steps = steps.expand_as(latents)
+    if space.bounds is not None:
+        steps = steps.where(latents + steps <= space.bounds[1], -steps)
+    moved = space.confine(latents[:, None] + steps.diag_embed())
+    points = decode(torch.cat([latents, moved.flatten(0, 1)]))
+    return (points[len(latents) :].unflatten(0, moved.shape[:2]) - points[: len(latents), None]) * steps.sign()[
+        ..., None
+    ]

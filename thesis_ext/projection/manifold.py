@@ -1,0 +1,128 @@
+"""A decoder as it is at one call, and what is worth keeping about it until it changes."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from thesis_ext._ops.mlp import pack_mlp
+from thesis_ext._ops.native import same_contents
+from thesis_ext.projection.engines import AutogradEngine, Engine, FlatDecoder, FusedEngine
+from thesis_ext.projection.eval_view import eval_view
+from thesis_ext.projection.folding import dense_layers
+from thesis_ext.projection.recognition import NotAnMlpError, Trace, trace_mlp
+
+T = TypeVar("T")
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Turns autocast off: a line search needs more digits than half precision has."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()
+
+
+class Cache:
+    """Values derived from some settings and tensors, with a copy of both.
+
+    Tensors are compared by content, because a change through `.data` or NumPy bumps no version counter. Every value is
+    a deterministic function of what is compared, so threads that race to fill an entry store the same thing.
+    """
+
+    def __init__(self, settings: object = None, tensors: Sequence[Tensor] = ()) -> None:
+        self.settings = settings
+        self.tensors = [tensor.detach().clone() for tensor in tensors]
+        self.values: dict[Hashable, Any] = {}
+
+    def refreshed(self, settings: object, tensors: Sequence[Tensor]) -> "Cache":
+        """This cache if it describes the arguments, or else an empty one that does."""
+        same = settings == self.settings and len(tensors) == len(self.tensors)
+        return self if same and all(map(same_contents, tensors, self.tensors)) else Cache(settings, tensors)
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.values:
+            self.values[key] = make()
+        return self.values[key]
+
+
+class DecoderView:
+    """The decoder in eval mode, with its dtype, its device and, if it is an MLP, its trace."""
+
+    def __init__(self, decoder: nn.Module, latent_shape: tuple[int, ...], like: Tensor) -> None:
+        """A decoder that holds no tensors takes its dtype and device from `like`."""
+        module = eval_view(decoder)
+        self.flat = FlatDecoder(module, latent_shape)
+        self.parameters = list(module.parameters())
+        self.tensors = [*self.parameters, *module.buffers()]
+        first = next((tensor for tensor in self.tensors if tensor.is_floating_point()), like)
+        self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
+        self.device = first.device
+        self.trace: Trace | None = None
+        self.obstacle: str | None = None  # Why the fused kernels cannot run it.
+        try:
+            with torch.no_grad():
+                self.trace = trace_mlp(module, latent_shape, self.dtype, self.device)
+        except NotAnMlpError as error:
+            self.obstacle = str(error)
+        if self.obstacle is None and self.dtype != torch.float32:
+            self.obstacle = f"it is in {self.dtype}"
+        if self.obstacle is None and self.device.type != "cpu":
+            self.obstacle = f"it is on {self.device}"
+
+
+class Manifold:
+    """An engine for the decoder as it is now, and a cache that is valid for it. Build it under `torch.no_grad`."""
+
+    engine: Engine
+    output_shape: tuple[int, ...]
+
+    def __init__(self, view: DecoderView, cache: Cache, settings: object, anchors: Tensor | None) -> None:
+        self.view = view
+        self.fused = view.obstacle is None
+        extra = [] if anchors is None else [anchors]
+        if view.trace is not None and self.fused:
+            self._prepare_fused(view.trace, cache, settings, extra)
+        else:
+            self._prepare_autograd(cache, settings, extra)
+        self.outputs = math.prod(self.output_shape)
+
+    def _prepare_fused(self, trace: Trace, cache: Cache, settings: object, extra: list[Tensor]) -> None:
+        operations, self.output_shape = trace
+        structure = [(kind, parameter, [t is None for t in tensors]) for kind, tensors, parameter in operations]
+        weights = [tensor for operation in operations for tensor in operation.tensors if tensor is not None]
+        self.cache = cache.refreshed((settings, structure), [*weights, *extra])
+        self.engine = self.cache.get("engine", lambda: FusedEngine(pack_mlp(dense_layers(operations))))
+
+    def _prepare_autograd(self, cache: Cache, settings: object, extra: list[Tensor]) -> None:
+        """Sums of the weights stand in for a copy of a large model; decoded probes show any change to its code."""
+        view, dim = self.view, math.prod(self.view.flat.latent_shape)
+        latents = torch.arange(1, 3 * dim + 1, dtype=view.dtype, device=view.device).square().sin().view(3, dim)
+        probes = view.flat.shaped(latents)
+        if not isinstance(probes, Tensor) or probes.shape[:1] != (3,) or probes.dtype != view.dtype:
+            found = f"{tuple(probes.shape)} and {probes.dtype}" if isinstance(probes, Tensor) else type(probes).__name__
+            raise ValueError(f"expected the decoder to map 3 latents to a {view.dtype} tensor of 3 rows, got {found}")
+        self.output_shape = tuple(probes.shape[1:])
+        sums = [tensor.sum() for tensor in view.tensors if tensor.layout == torch.strided]
+        self.cache = cache.refreshed((settings, self.output_shape, view.dtype, view.device), [*sums, *extra])
+        if not _agree(probes, self.cache.get("probes", lambda: _repeatable(view.flat, latents, probes))):
+            self.cache = Cache(self.cache.settings, self.cache.tensors)
+            self.cache.get("probes", lambda: _repeatable(view.flat, latents, probes))
+        rows = self.cache.get("rows_per_pass", lambda: view.flat.rows_per_pass(latents))
+        self.engine = AutogradEngine(view.flat, math.prod(self.output_shape), rows)
+
+
+def _agree(a: Tensor, b: Tensor, tolerance: float = 1e-6) -> bool:
+    """Equal up to the rounding of kernels that are not deterministic."""
+    a, b = a.nan_to_num(0.0, 0.0, 0.0), b.nan_to_num(0.0, 0.0, 0.0)
+    return bool((a - b).abs().max() <= tolerance * a.abs().max())
+
+
+def _repeatable(decoder: FlatDecoder, latents: Tensor, probes: Tensor) -> Tensor:
+    if not _agree(probes[1:], decoder.shaped(latents[1:]), 1e-2):
+        raise ValueError(
+            "expected the decoder to give one point for one latent in eval mode, but its output is random or depends "
+            "on the rest of the batch"
+        )
+    return probes

@@ -1,0 +1,162 @@
+"""The forward computation: choose starts, solve, keep each point's best, a chunk of rows at a time."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from thesis_ext._ops.solve import Method, Solution
+from thesis_ext.projection import latent_space
+from thesis_ext.projection.anchors import MAX_ANCHORS, CompleteSearch, MaskedSearch, default_anchor_count
+from thesis_ext.projection.latent_space import LatentSpace, Scale
+from thesis_ext.projection.manifold import Manifold
+from thesis_ext.projection.result import Projection, Status
+from thesis_ext.projection.solvers import AdamSolver, Solver
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The layer's options, checked."""
+
+    latent_shape: tuple[int, ...]
+    solver: Solver
+    starts: int | None
+    bounds: tuple[tuple[float, ...], tuple[float, ...]] | None  # Flat lower and upper bounds.
+    prior: float
+    seed: int
+
+
+def observed_only(x: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Rows of x as flat targets: in the decoder's dtype, and NaN wherever the mask is False."""
+    targets = x.to(dtype) if mask is None else x.to(dtype).where(mask, torch.nan)
+    return targets.reshape(len(x), -1)
+
+
+class Projector:
+    """Projects onto one `Manifold`. Whatever it derives from the decoder goes through the manifold's cache."""
+
+    def __init__(self, manifold: Manifold, settings: Settings, anchors: Tensor | None) -> None:
+        self.manifold, self.engine, self.cache = manifold, manifold.engine, manifold.cache
+        self.settings, self.anchors = settings, anchors
+        self.space = self.cache.get("space", self._space)
+        self.method = self.cache.get("method", self._method)
+
+    def project(self, x: Tensor, mask: Tensor | None, init: Tensor | None) -> Projection:
+        """Project x, (rows, *output_shape), from `init`, (rows, dim), if given. Points and latents come back flat."""
+        starts = self._start_count() if init is None else 1
+        size = max(1, self.engine.chunk_jobs(self.method) // starts)
+        if 0 < len(x) <= size:
+            return self._project_chunk(x, mask, init)
+        size = -(-len(x) // max(1, -(-len(x) // size)))  # Equal chunks leave no short one at the end.
+        whole = self._allocate(x)
+        for first in range(0, len(x), max(1, size)):
+            rows = slice(first, first + size)
+            part = self._project_chunk(x[rows], *(None if other is None else other[rows] for other in (mask, init)))
+            for into, values in zip(whole[:-1], part[:-1], strict=True):
+                into[rows] = values
+        return whole
+
+    def _allocate(self, x: Tensor) -> Projection:
+        rows, real = len(x), self.space.dtype
+        return Projection(
+            x.new_empty(rows, self.manifold.outputs),
+            x.new_empty(rows, self.space.dim, dtype=real),
+            x.new_empty(rows, dtype=real),
+            x.new_empty(rows, dtype=real),
+            x.new_empty(rows, dtype=torch.int32),
+            x.new_empty(rows, dtype=torch.int32),
+            self.manifold.fused,
+        )
+
+    def _project_chunk(self, x: Tensor, mask: Tensor | None, init: Tensor | None) -> Projection:
+        targets = observed_only(x, mask, self.space.dtype)
+        complete = bool(targets.sum().isfinite())  # The common case: no NaN and no infinity.
+        starts = self._starts(targets, complete) if init is None else init.to(self.space.dtype)[:, None]
+        latents, _, evaluations, status = _best(self.engine.solve(self.method, targets, starts))
+        points, squares = self.engine.measure(latents, targets)
+        if not complete:
+            invalid = targets.isinf().any(1) | targets.isnan().all(1)
+            status = status.masked_fill(invalid, Status.INVALID_INPUT)
+        if not complete or int(status.max()) >= Status.INVALID_INPUT:
+            failed = status >= Status.INVALID_INPUT
+            points = points.masked_fill(failed[:, None], torch.nan)
+            latents = latents.masked_fill(failed[:, None], torch.nan)
+            squares = squares.masked_fill(failed, torch.nan)
+        objective = squares + self.settings.prior * latents.square().sum(1) if self.settings.prior else squares
+        return Projection(
+            points.to(x.dtype), latents, squares.sqrt(), objective, evaluations, status, self.manifold.fused
+        )
+
+    def _start_count(self) -> int:
+        return self.settings.starts or 1
+
+    def _starts(self, targets: Tensor, complete: bool) -> Tensor:
+        """(rows, starts, dim). A row's starts depend on that row alone."""
+        count = self._start_count()
+        if isinstance(self.settings.solver, AdamSolver) and self.anchors is None:
+            draw = self.cache.get("draw", lambda: self.space.normal(count, self.space.generator()))
+            return draw.expand(len(targets), -1, -1)
+        if complete:
+            return self._search(CompleteSearch, targets)
+        starts = targets.new_empty(len(targets), count, self.space.dim)
+        masked = targets.isnan().any(1)
+        for kind, rows in ((MaskedSearch, masked), (CompleteSearch, ~masked)):
+            if rows.any():
+                starts[rows] = self._search(kind, targets[rows])
+        return starts
+
+    def _search(self, kind: type[CompleteSearch | MaskedSearch], targets: Tensor) -> Tensor:
+        arguments = self.manifold.outputs, self._start_count(), self.settings.prior
+        return self.cache.get(kind.__name__, lambda: kind(self.engine.decode, self._anchor_latents(), *arguments))(
+            targets
+        )
+
+    def _anchor_latents(self) -> Tensor:
+        """The anchors in a seeded order, so that any run of them is a fair sample."""
+        if self.anchors is None:
+            count = default_anchor_count(self.space.dim, self.manifold.outputs, self.manifold.fused)
+            return latent_space.sample_latents(self.space, self._scale(), max(count, self._start_count()))
+        order = torch.randperm(len(self.anchors), generator=self.space.generator(), device="cpu")[:MAX_ANCHORS]
+        chosen = self.anchors.flatten(1)[order.to(self.anchors.device)]
+        return self.space.confine(chosen.to(self.space.device, self.space.dtype))
+
+    def _scale(self) -> Scale:
+        return self.cache.get("scale", lambda: latent_space.find_scale(self.engine.decode, self.space))
+
+    def _space(self) -> LatentSpace:
+        view, settings = self.manifold.view, self.settings
+        bounds = settings.bounds and torch.tensor(settings.bounds, dtype=view.dtype, device=view.device)
+        return LatentSpace(math.prod(settings.latent_shape), view.dtype, view.device, bounds, settings.seed)
+
+    def _method(self) -> Method:
+        solver, space, prior = self.settings.solver, self.space, self.settings.prior
+        if isinstance(solver, AdamSolver):
+            schedule = solver.schedule().to(space.dtype).to(space.device)
+            return Method("adam", schedule, solver.steps + 1, 0.0, prior, space.bounds)
+        metric = latent_space.find_metric(self.engine.decode, space, *self._typical_latents(), prior)
+        return Method("quasi_newton", metric, *solver.limits(self.manifold.outputs, space.dtype), prior, space.bounds)
+
+    def _typical_latents(self) -> tuple[Tensor, Tensor]:
+        """A few latents of the usual size, and that size along each axis."""
+        space, count = self.space, latent_space.metric_samples(self.space)
+        if self.anchors is not None and len(self.anchors) >= count:
+            anchors = self._anchor_latents()[:256]
+            spread = anchors.std(0)
+            if bool((spread > 0).all()):
+                return anchors[:count], spread
+        scale = self._scale()
+        spread = 1.5 * scale.low * scale.axes
+        return space.confine(space.centre() + spread * space.normal(count, space.generator())), spread
+
+
+def _best(solution: Solution) -> Solution:
+    """Each row's best start, with the evaluations of all its starts."""
+    latents, values, evaluations, statuses = solution
+    if values.shape[1] == 1:
+        return Solution(*(tensor[:, 0] for tensor in solution))
+    best = values.masked_fill(statuses == Status.NOT_FINITE, torch.inf).argmin(1)
+    rows = torch.arange(len(best), device=best.device)
+    return Solution(
+        latents[rows, best], values[rows, best], evaluations.sum(1, dtype=torch.int32), statuses[rows, best]
+    )

@@ -1,0 +1,97 @@
+"""The solvers' settings. Their steps are in csrc/core."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+MAX_EVALUATIONS = 10_000_000
+
+
+def require_count(name: str, value: object, most: int, least: int = 1) -> int:
+    """Return `value` as an int, or say that it is not a whole number in the range."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise ValueError(f"expected {name} to be a whole number from {least} to {most:,}, got {value!r}")
+    return int(value)
+
+
+def require_non_negative(name: str, value: object) -> float:
+    """Return `value` as a float, or say that it is not a finite number of at least 0."""
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"expected {name} to be a finite number of at least 0, got {value!r}")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class QuasiNewtonSolver:
+    """Preconditioned L-BFGS from the nearest anchor. Each point stops on its own, and never ends worse than it began.
+
+    Args:
+        tol: Stop when the predicted decrease falls below this fraction of the objective. By default it follows the
+            number of outputs n, as min(10⁻³, 2·10⁻⁹·n²) in float32, and is 10⁻²² in float64.
+        max_evaluations: The most forward and backward passes for one start; 300 in float32 and 1,000 in float64.
+    """
+
+    tol: float | None = None
+    max_evaluations: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tol is not None:
+            require_non_negative("tol", self.tol)
+        if self.max_evaluations is not None:
+            require_count("max_evaluations", self.max_evaluations, MAX_EVALUATIONS)
+
+    def limits(self, outputs: int, dtype: torch.dtype) -> tuple[int, float]:
+        """The budget and the tolerance, with the defaults filled in."""
+        # A decrease by the fraction δ moves each of n outputs by about √(δ/n) of the distance, so wide outputs can stop
+        # sooner; narrow ones are also cheap to polish.
+        budget, tol = (1000, 1e-22) if dtype == torch.float64 else (300, min(1e-3, 2e-9 * outputs**2))
+        return int(self.max_evaluations or budget), tol if self.tol is None else float(self.tol)
+
+
+@dataclass(frozen=True, init=False)
+class AdamSolver:
+    """Algorithm 1 as the thesis ran it: `torch.optim.Adam` on the unsquared distance, returning the last iterate.
+
+    Args:
+        stages: Pairs of (steps, learning rate). Adam's moments are reset at the start of each stage.
+    """
+
+    stages: tuple[tuple[int, float], ...]
+
+    def __init__(self, stages: Iterable[tuple[int, float]]) -> None:
+        try:
+            pairs = [(steps, rate) for steps, rate in stages]
+        except (TypeError, ValueError):
+            pairs = []
+        if not pairs:
+            raise ValueError(f"expected stages such as [(100, 0.3)], pairs of steps and learning rate, got {stages!r}")
+        valid = tuple(
+            (require_count("a stage's steps", steps, MAX_EVALUATIONS, 0), require_non_negative("a learning rate", rate))
+            for steps, rate in pairs
+        )
+        object.__setattr__(self, "stages", valid)
+        require_count("the steps in all", self.steps, MAX_EVALUATIONS, 0)
+
+    @classmethod
+    def thesis(cls) -> "AdamSolver":
+        """The schedule of the thesis's Table 3.1. Its rate of 5 suits only a decoder that was trained with it."""
+        return cls([(100, 5.0)] * 3 + [(400, 1e-3)])
+
+    @property
+    def steps(self) -> int:
+        return sum(steps for steps, _ in self.stages)
+
+    def schedule(self) -> Tensor:
+        """The (steps, 3) table that csrc/core/adam.h describes, in float64."""
+        tables = []
+        for steps, rate in self.stages:
+            k = torch.arange(1, steps + 1, dtype=torch.float64, device="cpu")
+            tables.append(torch.stack([rate / (1 - 0.9**k), (1 - 0.999**k).rsqrt(), (k > 1).double()], dim=1))
+        return torch.cat(tables)
+
+
+Solver = QuasiNewtonSolver | AdamSolver
