@@ -21,8 +21,8 @@ struct Plan {
   explicit Plan(const Params& p) {
     constexpr int64_t kChunkRows = 72, kLeastRowsPerWorker = 16, kTapeFloats = 16 << 20;
     const int hidden = greater(p.model.encoder.hidden, p.model.decoder.hidden);
-    // Weights that outgrow the second-level cache must serve more rows each time they are read.
-    int64_t most = hidden > 96 ? kMaxTileSequences : 2 * kTileRows;
+    // A small tile keeps the tape in the cache, but weights that outgrow the cache must serve more rows for each read.
+    int64_t most = hidden <= 128 ? kTileRows : hidden <= 256 ? 2 * kTileRows : kMaxTileSequences;
     if (p.weight_grads) most = clamp<int64_t>(kTapeFloats / (p.steps * 20 * hidden), 1, most);
     workers = int(clamp<int64_t>(lesser(p.batch, p.batch * p.steps / kLeastRowsPerWorker), 1, p.threads));
     tiles = lesser(round_up<int64_t>(ceil_div(p.batch, most), workers), p.batch);
