@@ -1,4 +1,4 @@
-"""Builds the compiled module with CMake and Ninja. The build needs no torch; `CMAKE_ARGS` passes options on."""
+"""Builds the compiled modules with CMake and Ninja. The build needs no torch; `CMAKE_ARGS` passes options on."""
 
 import os
 import shlex
@@ -11,12 +11,15 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+CPU = Extension("thesis_ext._native", sources=[])
+CUDA = Extension("thesis_ext._cuda", sources=[], optional=True)
+
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
+    def build_extensions(self) -> None:
         options = [
             "-GNinja",
-            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={Path(self.get_ext_fullpath(ext.name)).parent.resolve()}",
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={Path(self.get_ext_fullpath(CPU.name)).parent.resolve()}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
@@ -26,5 +29,10 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "-S", Path(__file__).parent.resolve(), "-B", folder, *options], check=True)
         subprocess.run(["cmake", "--build", folder], check=True)
 
+    def copy_extensions_to_source(self) -> None:
+        """An in-place build without CUDA must not leave the CUDA module of an earlier one."""
+        Path(self.get_ext_fullpath(CUDA.name)).unlink(missing_ok=True)
+        super().copy_extensions_to_source()
 
-setup(ext_modules=[Extension("thesis_ext._native", sources=[])], cmdclass={"build_ext": CMakeBuild})
+
+setup(ext_modules=[CPU, CUDA], cmdclass={"build_ext": CMakeBuild})
