@@ -114,7 +114,7 @@ def _diagnose(device: torch.device, index: int) -> str | None:
         if (major, minor) < (7, 5):
             return f"its kernels need compute capability 7.5 or later, and this GPU has {major}.{minor}"
         return (
-            f"its kernels were built for the architectures '{module.architectures}', and this GPU is sm_{major}{minor}; "
+            f"its kernels were built for '{module.architectures}', and this GPU is sm_{major}{minor}; "
             f"set TORCH_CUDA_ARCH_LIST={major}.{minor} and {_REINSTALL}"
         )
     return f"loading its kernels failed with {error}; check the driver with nvidia-smi" if error else None
