@@ -1,0 +1,103 @@
+"""Sharing work among the processes of a torch.distributed group. With one process, nothing is sent anywhere."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place among those that share a job. All of them must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, distributed: bool) -> "World":
+        """The default process group if `distributed`, or else this process alone."""
+        if not distributed:
+            return cls()
+        if not (dist.is_available() and dist.is_initialized()):
+            raise ValueError("distributed=True needs a process group; call torch.distributed.init_process_group first")
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that prints and writes files."""
+        return self.rank == 0
+
+    @property
+    def shard(self) -> slice:
+        """This process's items. They are interleaved, so each shard of sorted data is a fair sample."""
+        return slice(self.rank, None, self.size)
+
+    def share(self, value: T) -> T:
+        """The leader's `value`, which must be picklable."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, in order of rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite the tensors with the leader's."""
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor.detach(), 0)
+
+    def average_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Replace each `.grad` by its mean over the processes, in one message."""
+        if self.size == 1:
+            return
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        flat = torch.cat([gradient.flatten() for gradient in gradients]) / self.size
+        dist.all_reduce(flat)
+        for gradient, mean in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+            gradient.copy_(mean.view(gradient.shape))
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """Deal the items out in turn. The leader gets every result, in order; the others must iterate, and get none."""
+        if self.size == 1:
+            yield from map(function, items)
+            return
+        for first in range(0, len(items), self.size):
+            turn = items[first : first + self.size]
+            results: list[Any] = [None] * self.size
+            dist.gather_object(
+                function(turn[self.rank]) if self.rank < len(turn) else None, results if self.leads else None
+            )
+            if self.leads:
+                yield from results[: len(turn)]
+
+
+@contextmanager
+def torchrun_world() -> Iterator[World]:
+    """Join the processes that `torchrun` started, for the length of the block. Without torchrun, work alone.
+
+    Where there are GPUs, "cuda" then means this process's own.
+    """
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
+        yield World()
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield World.of(True)
+    finally:
+        dist.destroy_process_group()
