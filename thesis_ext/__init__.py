@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from . import bounds as bounds
     from .bottleneck import CausalIB as CausalIB
     from .io.series import read_series as read_series
+    from .surface.model import SurfaceModel as SurfaceModel
+    from .surface.training import fit_surface as fit_surface
     from .projection import AdamSolver as AdamSolver
     from .projection import ManifoldProjection as ManifoldProjection
     from .projection import Projection as Projection

@@ -1,0 +1,314 @@
+"""A surface for arrays and tables, as a scikit-learn estimator."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from thesis_ext._distributed import World
+from thesis_ext.io.atomic import StrPath
+from thesis_ext.io.model_file import load_model, save_model
+from thesis_ext.projection import ManifoldProjection, Projection
+from thesis_ext.projection.solvers import require_count
+from thesis_ext.surface.calibration import Calibration
+from thesis_ext.surface.inputs import Input
+from thesis_ext.surface.network import make_decoder
+from thesis_ext.surface.rows import blocks, same_layout
+from thesis_ext.surface.scaling import Array, Scale, ScaledRows, Scaling, Summary, flat_float, resolve_scale
+from thesis_ext.surface.training import fit_surface
+
+_KIND = "surface model"
+_MOST_HIDDEN_UNITS = 2**16
+_MOST_HELD_OUT = 1000
+
+
+class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMixin, BaseEstimator):  # type: ignore[misc]
+    """Learns a low-dimensional surface through rows that may have gaps, then projects, imputes and flags rows.
+
+    X is an array of shape (rows, ...), which may be memory-mapped, or a DataFrame; NaN marks a missing cell. Answers
+    come in X's form and units. A DataFrame's numeric columns are modelled and later found by name, in any order; its
+    other columns pass through. A row's answer does not depend on the other rows.
+
+    Args:
+        latent_dim: The surface's dimension, below the number of columns. By default 10, or fewer for a narrow table.
+        hidden_sizes: The widths of the decoder's hidden layers.
+        epochs: See `fit_surface`, as for `batch_size`, `learning_rate`, `progress` and `distributed`.
+        activation: "sigmoid", "tanh", "relu", "silu" or "gelu".
+        scale: "standard" gives each column mean 0 and variance 1, "range" maps all of them together onto [0, 1], and
+            "none" keeps the units. "auto" is "none" for data within [0, 1], "range" for uint8, and else "standard".
+        output: The decoder's last activation, "sigmoid" or "linear". "auto" is a sigmoid if the scaled data are within
+            [0, 1].
+        false_alarm_rate: The share of normal rows that `predict` flags. A tenth of the rows, up to 1,000, are held out
+            of training to set the threshold.
+        random_state: A seed, a `RandomState`, or None.
+
+    Attributes:
+        layer_: The `ManifoldProjection`, on flat float32 rows in scaled units. Move it to a GPU to project there.
+        latent_dim_, scale_, output_: The settings as resolved.
+        offset_: The score below which a row is flagged.
+    """
+
+    layer_: ManifoldProjection
+    calibration_: Calibration
+    latent_dim_: int
+
+    def __init__(
+        self,
+        latent_dim: int | None = None,
+        hidden_sizes: Sequence[int] = (300, 700),
+        epochs: int = 15,
+        *,
+        activation: str = "sigmoid",
+        scale: Scale = "auto",
+        output: Literal["auto", "sigmoid", "linear"] = "auto",
+        false_alarm_rate: float = 0.05,
+        batch_size: int | None = None,
+        learning_rate: float = 5e-3,
+        random_state: Any = 0,
+        device: str = "cpu",
+        progress: bool = True,
+        distributed: bool = False,
+    ) -> None:
+        self.latent_dim = latent_dim
+        self.hidden_sizes = hidden_sizes
+        self.epochs = epochs
+        self.activation = activation
+        self.scale = scale
+        self.output = output
+        self.false_alarm_rate = false_alarm_rate
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.random_state = random_state
+        self.device = device
+        self.progress = progress
+        self.distributed = distributed
+
+    def fit(self, X: Any, y: object = None) -> Self:
+        """Learn the surface. Raises `ValueError` for an infinity, an empty column, or too few rows or columns."""
+        fitted = type(self)(**self.get_params())  # A fit that fails or is interrupted leaves this model as it was.
+        fitted._fit(Input.of(X))
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(vars(fitted))
+        return self
+
+    def _fit(self, data: Input) -> None:
+        if not isinstance(self.false_alarm_rate, Real) or not 0 < self.false_alarm_rate < 1:
+            raise ValueError(f"expected false_alarm_rate between 0 and 1, got {self.false_alarm_rate!r}")
+        self._resolve(data, data.checked_summary())
+        seed = World.of(self.distributed).share(int(check_random_state(self.random_state).randint(2**31)))
+        rng = np.random.default_rng(seed)
+        order = rng.permutation(len(data.values))
+        held_out, kept = map(np.sort, np.split(order, [min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]))
+        self.layer_ = fit_surface(
+            self._decoder(seed).to(self.device),
+            ScaledRows(data.values, kept, self.scaling_),
+            self.epochs,
+            batch_size=self.batch_size,
+            learning_rate=self.learning_rate,
+            seed=seed,
+            progress=self.progress,
+            distributed=self.distributed,
+        ).requires_grad_(False)
+        rows = self.scaling_.forward(data.values[held_out])
+        self.calibration_ = Calibration.make(rows, self.scaling_.varies, self._measure, self.false_alarm_rate, rng)
+
+    def _resolve(self, data: Input, summary: Summary) -> None:
+        varying = int(summary.varies.sum())
+        self.latent_dim_ = default_latent_dim(varying) if self.latent_dim is None else self.latent_dim
+        self.latent_dim_ = require_count(
+            f"latent_dim, with {varying:,} columns that vary,", self.latent_dim_, varying - 1
+        )
+        self.scale_ = resolve_scale(self.scale, summary, data.values.dtype == np.uint8)
+        bounded = self.scale_ == "range" or (self.scale_ == "none" and summary.within_unit_range)
+        self.output_ = ("sigmoid" if bounded else "linear") if self.output == "auto" else self.output
+        if self.output_ not in ("sigmoid", "linear"):
+            raise ValueError(f"expected output to be 'auto', 'sigmoid' or 'linear', got {self.output!r}")
+        if self.output_ == "sigmoid" and not bounded:
+            raise ValueError(
+                "output='sigmoid' reaches only [0, 1], and the scaled data do not lie there; use scale='range'"
+            )
+        self.scaling_ = Scaling.make(self.scale_, summary)
+        self._remember_columns(data.values.shape[1:], data.names)
+
+    def _remember_columns(self, shape: Sequence[int], names: list[str] | None) -> None:
+        self.row_shape_ = tuple(shape)
+        self.n_features_in_ = math.prod(shape)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, dtype=object)
+
+    def _decoder(self, seed: int) -> torch.nn.Sequential:
+        widths = [self.hidden_sizes] if isinstance(self.hidden_sizes, Integral) else self.hidden_sizes
+        hidden = [require_count("each of hidden_sizes", width, _MOST_HIDDEN_UNITS) for width in widths]
+        sizes = [self.latent_dim_, *hidden, self.n_features_in_]
+        return make_decoder(sizes, self.activation, self.output_ == "sigmoid", seed)
+
+    @property
+    def offset_(self) -> float:
+        return self.calibration_.threshold
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.latent_dim_
+
+    def transform(self, X: Any) -> Any:
+        """The latents, (rows, latent_dim). A row with an infinity or with nothing observed gets NaN."""
+        data = self._input(X)
+        return self._by_block(data, lambda x: _array(self._solve(self.scaling_.forward(x)).latents), self.latent_dim_)
+
+    def inverse_transform(self, X: Any) -> Array:
+        """The points of the surface at the latents X, in the units and row shape of the training data."""
+        check_is_fitted(self)
+        latents = Input.of(X)
+        if latents.values.shape[1:] != (self.latent_dim_,):
+            raise ValueError(f"expected latents of shape (rows, {self.latent_dim_}), got {latents.values.shape}")
+
+        def decode(block: Array) -> Array:
+            return self.scaling_.inverse(_array(self.layer_.decoder(self._tensor(block.astype(np.float32)))))
+
+        return self._by_block(latents, decode, self.n_features_in_).reshape(-1, *self.row_shape_)
+
+    def project(self, X: Any) -> Any:
+        """The nearest points of the surface. A row with an infinity or with nothing observed gets NaN."""
+        data = self._input(X)
+        return data.replaced(self._by_block(data, self._points, data.width))
+
+    def residuals(self, X: Any) -> Any:
+        """X less its projection, in X's units and NaN where X is: which cells make a row odd."""
+        data = self._input(X)
+        return data.alone(self._by_block(data, lambda x: flat_float(x) - self._points(x), data.width))
+
+    def impute(self, X: Any) -> Any:
+        """X with its gaps filled, and its observed cells untouched. A row with nothing observed gets the means."""
+        data = self._input(X)
+        gaps = np.zeros(data.width, dtype=bool)
+
+        def fill(x: Array) -> Array:
+            values = flat_float(x)
+            missing = np.isnan(values)
+            if (rows := missing.any(1)).any():
+                estimates = self._points(values[rows])
+                estimates = np.where(np.isnan(estimates), self.scaling_.mean, estimates)
+                values[missing] = estimates[missing[rows]]
+                np.logical_or(gaps, missing.any(0), out=gaps)
+            return values
+
+        return data.replaced(self._by_block(data, fill, data.width), changed=gaps)
+
+    def score_samples(self, X: Any) -> Array:
+        """Minus each row's root mean square residual, in scaled units: the lower, the odder.
+
+        A row with no more observed cells than latent dimensions fits any surface, so it scores −inf, as does one with
+        an infinity.
+        """
+
+        def score(x: Array) -> Array:
+            return self.calibration_.scores(*self._measure(self.scaling_.forward(x)))[:, None]
+
+        return self._by_block(self._input(X), score, 1, np.float64)[:, 0]
+
+    def decision_function(self, X: Any) -> Array:
+        """`score_samples` less the threshold: negative for the rows that `predict` flags."""
+        return self.score_samples(X) - self.offset_
+
+    def predict(self, X: Any) -> Array:
+        """−1 for a row that is odd or cannot be judged, and 1 for a normal one."""
+        return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def save(self, path: StrPath) -> None:
+        """Write the fitted model as safetensors with plain settings, whole or not at all."""
+        check_is_fitted(self)
+        tensors = {f"layer.{name}": tensor for name, tensor in self.layer_.state_dict().items()}
+        for part in ("scaling", "calibration"):
+            tensors |= {
+                f"{part}.{name}": torch.tensor(array) for name, array in vars(getattr(self, f"{part}_")).items()
+            }
+        # Where and how the model was trained says nothing about where it will be used.
+        parameters = {name: value for name, value in self.get_params().items() if name not in ("device", "distributed")}
+        if not isinstance(self.random_state, Integral):
+            parameters["random_state"] = None
+        settings = {
+            "parameters": {name: np.asarray(value).tolist() for name, value in parameters.items()},
+            "resolved": {"latent_dim": self.latent_dim_, "scale": self.scale_, "output": self.output_},
+            "row_shape": self.row_shape_,
+            "columns": self._names(),
+            "seed": self.layer_.seed,
+        }
+        save_model(path, _KIND, tensors, settings)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read a model that `save` wrote, onto the CPU. Raises `ValueError` for any other file."""
+        tensors, settings = load_model(path, _KIND)
+
+        def part(prefix: str) -> dict[str, Any]:
+            return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+        try:
+            model = cls(**settings["parameters"])
+            if isinstance(model.hidden_sizes, list):
+                model.hidden_sizes = tuple(model.hidden_sizes)
+            model.__dict__.update({f"{name}_": settings["resolved"][name] for name in ("latent_dim", "scale", "output")})
+            model._remember_columns(settings["row_shape"], settings["columns"])
+            model.scaling_ = Scaling(**{name: tensor.numpy() for name, tensor in part("scaling.").items()})
+            model.calibration_ = Calibration(**{name: tensor.numpy() for name, tensor in part("calibration.").items()})
+            layer = ManifoldProjection(model._decoder(0), anchors=tensors["layer.anchors"], seed=settings["seed"])
+            layer.load_state_dict(part("layer."))
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{path} is damaged: its tensors and settings do not agree ({error})") from error
+        model.layer_ = layer.requires_grad_(False)
+        return model
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _names(self) -> list[str] | None:
+        return self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
+
+    def _input(self, X: Any) -> Input:
+        check_is_fitted(self)
+        data = Input.of(X, self._names())
+        if data.width != self.n_features_in_:
+            raise ValueError(
+                f"X has {data.width} features, but SurfaceModel is expecting {self.n_features_in_} features as input"
+            )
+        if not same_layout(data.values.shape[1:], self.row_shape_):
+            raise ValueError(f"expected rows of shape {self.row_shape_}, as in training, got {data.values.shape[1:]}")
+        return data
+
+    def _by_block(self, data: Input, function: Callable[[Array], Array], width: int, dtype: Any = None) -> Array:
+        answers = np.empty((len(data.values), width), dtype or data.dtype)
+        with torch.no_grad():
+            for block in blocks(len(answers), self.n_features_in_):
+                answers[block] = function(data.values[block])
+        return answers
+
+    def _tensor(self, rows: Array) -> torch.Tensor:
+        return torch.from_numpy(rows).to(next(self.layer_.parameters()).device)
+
+    def _solve(self, scaled: Array) -> Projection:
+        return self.layer_.solve(self._tensor(scaled))
+
+    def _points(self, x: Array) -> Array:
+        return self.scaling_.inverse(_array(self._solve(self.scaling_.forward(x)).points))
+
+    def _measure(self, scaled: Array) -> tuple[Array, Array]:
+        spare = (~np.isnan(scaled) & self.scaling_.varies).sum(1) - self.latent_dim_
+        return _array(self._solve(scaled).distance) / np.sqrt(np.where(spare > 0, spare, np.nan)), spare
+
+
+def default_latent_dim(columns: int) -> int:
+    """Half the columns, which leaves the other half to judge a row by, and at most 10."""
+    return min(10, columns // 2)
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return tensor.cpu().numpy()

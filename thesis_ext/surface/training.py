@@ -1,0 +1,245 @@
+"""Algorithm 2: bend a decoder's surface until it passes close to the data."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from thesis_ext._distributed import World
+from thesis_ext._progress import progress_bar
+from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver, Solver
+from thesis_ext.projection.anchors import MAX_ANCHORS
+from thesis_ext.projection.engines import residuals
+from thesis_ext.projection.solvers import require_count, require_non_negative
+from thesis_ext.surface.rows import Indexable, Rows
+from thesis_ext.surface.start import PrincipalComponents, rescale_weights
+
+_WARM_STEPS = QuasiNewtonSolver(tol=0.0, max_evaluations=3)
+_FRESH_STEPS = QuasiNewtonSolver(max_evaluations=20)
+_MOST_REANCHORED_DIMS = 3
+# Shares of the whole run.
+_LATENTS_HELD = 0.04  # Projecting onto an untrained surface would scatter the latents.
+_RATE_RISES = 0.15
+_TRAINING_MODE = 0.7  # After this BatchNorm and Dropout act as in eval mode, which is how the layer will see them.
+
+
+def fit_surface(
+    decoder: nn.Module,
+    data: Indexable,
+    epochs: int = 15,
+    *,
+    latent_shape: int | Sequence[int] | None = None,
+    solver: Solver | None = None,
+    batch_size: int | None = None,
+    learning_rate: float = 5e-3,
+    prior: float = 0.0,
+    jitter: float = 0.0,
+    seed: int = 0,
+    progress: bool = True,
+    distributed: bool = False,
+) -> ManifoldProjection:
+    """Train `decoder` in place to minimise the mean distance from the data to its surface, and return its layer.
+
+    Each row keeps its latent between epochs and refines it by two solver steps; those latents become the layer's
+    anchors. A decoder that already fits the data is trained on from where it is. Any other has its weights rescaled to
+    suit the data first. Frozen parameters, the mode flags and torch's global generator are left as they were.
+
+    Args:
+        decoder: Any float32 or float64 module from (batch, *latent_shape) to (batch, *output_shape), on any device.
+        data: (rows, *output_shape): a tensor or an array, which may be memory-mapped. NaN cells are left out.
+        epochs: Passes over the data. Unless `batch_size` is given, an epoch repeats small data up to eight times.
+        latent_shape: The shape of one latent. Inferred when the decoder begins with a Linear.
+        solver: Projects every batch afresh with this solver, as the thesis did with `AdamSolver.thesis()`.
+        batch_size: Rows in a step, over all processes. By default from 32 to 250, following the number of rows.
+        learning_rate: The peak of Adam's rate, which rises and then falls to zero.
+        prior: The weight of ‖t‖² in the projections, in training and in the layer.
+        jitter: Noise on the latents in the weights' step, as a share of their spread. It smooths the surface.
+        seed: The same seed, decoder and number of threads give the same weights.
+        progress: Whether to draw a progress bar, in terminals and notebooks.
+        distributed: Share the work among torch.distributed's processes. Each passes the same data, keeps the latents
+            of its own rows only, and gets the same layer.
+
+    Raises:
+        ValueError: If the data do not match the decoder's output or hold an infinity, or if training diverges.
+    """
+    world = World.of(distributed)
+    layer = ManifoldProjection(decoder, latent_shape, solver=solver, prior=prior, seed=seed)
+    rate, jitter = require_non_negative("learning_rate", learning_rate), require_non_negative("jitter", jitter)
+    with torch.inference_mode(False), torch.no_grad(), _isolated(decoder, seed + world.rank) as training_flags:
+        rows = _checked_rows(data, layer)
+        plan = Plan.make(len(rows), epochs, batch_size, world.size)
+        trainer = Trainer(layer, rows.select(world.shard), world, warm=solver is None, jitter=jitter)
+        with progress_bar("Fitting the surface", plan.steps, progress and world.leads) as advance:
+            for distance in trainer.run(plan, rate, training_flags):
+                advance(note=f"distance {distance:.4g}")
+        return ManifoldProjection(
+            decoder, layer.latent_shape, solver=solver, anchors=trainer.anchors(), prior=prior, seed=seed
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    epochs: int
+    passes: int  # Over the data, in each epoch.
+    batches: int  # In each pass.
+
+    @classmethod
+    def make(cls, rows: int, epochs: int, batch_size: int | None, processes: int) -> "Plan":
+        """Small data get small batches and several passes, to give an epoch about a hundred steps."""
+        if rows < 2 * processes:
+            raise ValueError(f"expected at least {2 * processes} rows with an observed cell, got {rows}")
+        size = min(250, max(32, rows // 100)) if batch_size is None else require_count("batch_size", batch_size, 2**31)
+        batches = min(math.ceil(rows / size), rows // processes)
+        passes = min(8, max(1, round(100 / batches))) if batch_size is None else 1
+        return cls(require_count("epochs", epochs, 10**6), passes, batches)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.passes * self.batches
+
+
+class Trainer:
+    """One process's rows and their latents. Use it under `torch.no_grad`, with the decoder in eval mode."""
+
+    def __init__(self, layer: ManifoldProjection, rows: Rows, world: World, warm: bool, jitter: float) -> None:
+        self.layer, self.decoder, self.rows, self.world = layer, layer.decoder, rows, world
+        self.warm, self.jitter = warm, jitter
+        self.parameters = [parameter for parameter in self.decoder.parameters() if parameter.requires_grad]
+        world.broadcast([*self.decoder.parameters(), *self.decoder.buffers()])
+
+        # Every process starts from the leader's sample, so that a latent means the same to all of them.
+        sample = rows.sample(4096)
+        self.components = world.share(PrincipalComponents(sample, math.prod(layer.latent_shape)))
+        self.trained = world.share(self._already_fits(sample[:128]))
+        self.rate_factors: dict[Tensor, float] = {}
+        if self.trained:
+            self.latents = self._project_afresh(None)
+            return
+        self.latents = torch.cat([self.components.scores(x) for x in rows]).view(-1, *layer.latent_shape)
+        self.rate_factors = rescale_weights(self.decoder, self._some_latents(256), self.components)
+        world.broadcast(self.parameters)
+
+    def run(self, plan: Plan, rate: float, training_flags: dict[nn.Module, bool]) -> Iterator[float]:
+        """Train, and yield a running mean of the distance after each step."""
+        groups = [{"params": [parameter]} for parameter in self.parameters]
+        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+        _set_modes(training_flags)
+        running = 0.0
+        for step, positions in enumerate(self._batches(plan)):
+            if step == int(_TRAINING_MODE * plan.steps):
+                self.decoder.eval()
+                self.world.broadcast(self.decoder.buffers())
+            done = (step + 0.5) / plan.steps
+            for group, parameter in zip(optimizer.param_groups, self.parameters, strict=True):
+                group["lr"] = rate * _rate_shape(done) * self.rate_factors.get(parameter, 1.0)
+            x = self.rows[positions]
+            if self.trained or not self.warm or done > _LATENTS_HELD:
+                self._project(x, positions)
+            distance = self._descend(optimizer, x, self.latents[positions])
+            running += (distance - running) / min(step + 1, 50)
+            yield running
+        if running**2 > 1.5 * self.components.variance > 0:
+            warnings.warn(
+                "the surface is farther from the data than their mean is; check that the decoder's output can reach "
+                "the data's range, and that there are enough epochs",
+                stacklevel=3,
+            )
+
+    def anchors(self) -> Tensor | None:
+        """The latents of all processes, as many as the layer can use; None if training did not start from them."""
+        if not self.warm:
+            return None
+        parts = self.world.gather(self._some_latents(MAX_ANCHORS // self.world.size).cpu())
+        return torch.cat(parts).to(self.latents.device)
+
+    def _already_fits(self, x: Tensor) -> bool:
+        """Whether the decoder is far better than the principal components, or than a random flat of its dimension."""
+        layer = ManifoldProjection(self.decoder, self.layer.latent_shape, solver=_FRESH_STEPS)
+        components = self.components
+        by_chance = components.variance * (1 - components.dim / len(components.mean))
+        return bool(layer.solve(x).objective.mean() < max(components.unexplained / 2, by_chance / 4))
+
+    def _some_latents(self, count: int) -> Tensor:
+        return self.latents[torch.randperm(len(self.latents), device="cpu")[:count]]
+
+    def _project_afresh(self, anchors: Tensor | None) -> Tensor:
+        shape, prior = self.layer.latent_shape, self.layer.prior
+        layer = ManifoldProjection(self.decoder, shape, solver=_FRESH_STEPS, anchors=anchors, prior=prior)
+        return torch.cat([layer.solve(x).latents for x in self.rows]).nan_to_num(0.0)
+
+    def _batches(self, plan: Plan) -> Iterator[Tensor]:
+        for epoch in range(plan.epochs):
+            # A row on a curve or a sheet cannot slide to another fold that has come closer. In more dimensions it can.
+            if self.warm and epoch and self.components.dim <= _MOST_REANCHORED_DIMS:
+                self.latents = self._project_afresh(self._some_latents(1024))
+            if self.warm:  # The solver takes its metric from the anchors.
+                self.layer.solver, self.layer.anchors = _WARM_STEPS, self._some_latents(256)
+            for _ in range(plan.passes):
+                yield from torch.randperm(len(self.rows), device="cpu").tensor_split(plan.batches)
+
+    def _project(self, x: Tensor, positions: Tensor) -> None:
+        before = self.latents[positions]
+        after = self.layer.solve(x, init=before if self.warm else None).latents
+        self.latents[positions] = after.where(after.isfinite(), before)
+
+    def _descend(self, optimizer: torch.optim.Optimizer, x: Tensor, latents: Tensor) -> float:
+        """One step on the weights. By Danskin's theorem the latents count as constants."""
+        if self.jitter:
+            latents = latents + self.jitter * latents.std(0, correction=0) * torch.randn_like(latents)
+        with torch.enable_grad():
+            distance = residuals(self.decoder(latents), x).flatten(1).norm(dim=1).mean()
+        if not distance.isfinite():
+            raise ValueError("training diverged: the distance is not finite; lower learning_rate, or scale the data")
+        optimizer.zero_grad()
+        distance.backward(inputs=self.parameters)
+        self.world.average_gradients(self.parameters)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(distance)
+
+
+def _rate_shape(done: float) -> float:
+    """Up along a line, then down along a cosine."""
+    if done < _RATE_RISES:
+        return done / _RATE_RISES
+    return (1 + math.cos(math.pi * (done - _RATE_RISES) / (1 - _RATE_RISES))) / 2
+
+
+def _set_modes(flags: dict[nn.Module, bool]) -> None:
+    for module, training in flags.items():
+        module.training = training
+
+
+@contextmanager
+def _isolated(decoder: nn.Module, seed: int) -> Iterator[dict[nn.Module, bool]]:
+    """Seed the global generators, which Dropout draws from, and enter eval mode. Yields the mode flags as they were."""
+    flags = {module: module.training for module in decoder.modules()}
+    devices = {parameter.device for parameter in decoder.parameters() if parameter.is_cuda}
+    with torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        decoder.eval()
+        try:
+            yield flags
+        finally:
+            _set_modes(flags)
+
+
+def _checked_rows(data: Indexable, layer: ManifoldProjection) -> Rows:
+    weights = [parameter for parameter in layer.decoder.parameters() if parameter.requires_grad]
+    if not weights:
+        raise ValueError("expected a decoder with parameters to train, but it has none that require a gradient")
+    if weights[0].dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"expected a decoder in float32 or float64, got {weights[0].dtype}")
+    if hasattr(data, "to_numpy") or isinstance(data, Sequence):
+        data = np.asarray(data, dtype=np.float64)
+    if len(data) == 0:
+        raise ValueError("expected at least 2 rows of data, got none")
+    points = layer.decoder(weights[0].new_zeros(2, *layer.latent_shape))
+    return Rows(data, torch.arange(len(data), device="cpu"), tuple(points.shape[1:]), weights[0]).usable()
