@@ -46,7 +46,8 @@ PackedMatrix pack(const float* source, int depth, int width, int64_t depth_strid
 void multiply(int rows, const float* a, int64_t a_stride, PackedMatrix b, const float* start, int64_t start_stride,
               float* c, int64_t c_stride);
 
-// c += transpose(a) b, for a of depth x rows and b of depth x padded(width), neither packed.
+// c += transpose(a) b, for a of depth x rows and b of depth x padded(width), neither packed. The product is summed
+// before it is added, so that its small terms are not rounded away once c has grown over many calls.
 void add_transposed_product(int depth, int rows, int width, const float* a, int64_t a_stride, const float* b,
                             int64_t b_stride, float* c, int64_t c_stride);
 

@@ -302,6 +302,7 @@ int64_t bottleneck_loss_bytes<kIsa>(const Params& params) {
 template <>
 void bottleneck_loss<kIsa>(const Params& params, Interrupt& interrupt) {
   Job job(params, params.workspace);
+  prefer_huge_pages(params.workspace, job.arena.bytes());
   const int64_t kept = count_kept(params);
   job.networks.encoder.pack_weights();
   job.networks.decoder.pack_weights();

@@ -15,6 +15,7 @@ struct Panel {
   int64_t start_stride;
   float* c;
   int64_t c_stride;
+  bool adds_to_c = false;
 };
 
 template <int kRows, int kVecs>
@@ -42,7 +43,10 @@ TX_INLINE void tile(const Panel& p, int row) {
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kVecs; ++v) store(p.c + (row + i) * p.c_stride + v * kLanes, total[i][v]);
+    for (int v = 0; v < kVecs; ++v) {
+      float* to = p.c + (row + i) * p.c_stride + v * kLanes;
+      store(to, p.adds_to_c ? load(to) + total[i][v] : total[i][v]);
+    }
   }
 }
 
@@ -101,8 +105,7 @@ void multiply(int rows, const float* a, int64_t a_stride, PackedMatrix b, const 
 void add_transposed_product(int depth, int rows, int width, const float* a, int64_t a_stride, const float* b,
                             int64_t b_stride, float* c, int64_t c_stride) {
   for_each_panel(width, [&](int column, int vecs) {
-    multiply_panel({depth, a, 1, a_stride, b + column, b_stride, c + column, c_stride, c + column, c_stride}, rows,
-                   vecs);
+    multiply_panel({depth, a, 1, a_stride, b + column, b_stride, nullptr, 0, c + column, c_stride, true}, rows, vecs);
   });
 }
 
