@@ -81,16 +81,21 @@ def usable(device: torch.device) -> bool:
     return reason is None
 
 
+def kernels(device: torch.device) -> Any:
+    """The compiled module, for a GPU that can run it."""
+    if (reason := obstacle(device)) is not None:
+        raise RuntimeError(f"thesis-ext cannot use its CUDA kernels on {device}, because {reason}")
+    return runtime.module
+
+
 def shared_bytes(device: torch.device) -> int:
     """The most shared memory that one block can have."""
-    return runtime.module.shared_bytes(runtime.index(device))
+    return kernels(device).shared_bytes(runtime.index(device))
 
 
 def launch(kernel: str, device: torch.device, fields: dict[str, Any]) -> None:
     """Queue a kernel on the device's current stream, with the workspace that it asks for."""
-    if (reason := obstacle(device)) is not None:
-        raise RuntimeError(f"the CUDA kernel {kernel} cannot run, because {reason}")
-    module, index = runtime.module, runtime.index(device)
+    module, index = kernels(device), runtime.index(device)
     run = getattr(module, kernel)
     # Torch hands freed memory only to later work on the same stream, so the workspace need not outlive this call.
     scratch = runtime.workspace(max(1, run(fields, module.Launch(index, 0, 0))), device)

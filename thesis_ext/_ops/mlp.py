@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from thesis_ext._ops import cuda
 from thesis_ext._ops.native import address, checked, define_op, native, workspace
 
 MAX_WIDTH = 2**24
@@ -50,11 +52,19 @@ class Mlp(NamedTuple):
             raise ValueError(f"expected at least one layer, and widths from 1 to {MAX_WIDTH}, got {self.sizes}")
         return {"layers": layers, "backward": self.backward, "packed": self.packed.data_ptr()}
 
+    def packed_size(self) -> int:
+        """The floats in `packed`. Each kind of device has its own layout."""
+        device = self.packed.device
+        return (cuda.kernels(device) if cuda.is_gpu(device) else native).packed_mlp_size(self.layout())
+
     def launch(self, kernel: str, **fields: Any) -> None:
         """Run a kernel on this MLP, with the workspace that it asks for."""
         fields |= self.layout()
-        if self.packed.nbytes != 4 * native.packed_mlp_size(fields) or not self.packed.is_contiguous():
+        if self.packed.nbytes != 4 * self.packed_size() or not self.packed.is_contiguous():
             raise ValueError(f"the packed weights are not those of an MLP of sizes {self.sizes}")
+        if cuda.is_gpu(self.packed.device):
+            cuda.launch(kernel, self.packed.device, fields)
+            return
         run, threads = getattr(native, kernel), torch.get_num_threads()
         scratch = workspace(run(fields, native.Launch(threads, 0)))
         run(fields, native.Launch(threads, scratch.data_ptr()))
@@ -66,6 +76,19 @@ class Mlp(NamedTuple):
 MLP_SCHEMA = "Tensor packed, int[] sizes, int[] activations, float[] parameters, bool backward"
 
 
+def gpu_obstacle(kernel: Literal["solve", "nearest"], sizes: Sequence[int], device: torch.device) -> str | None:
+    """Why a CUDA kernel cannot run an MLP of these sizes on this GPU; None if it can."""
+    if not cuda.usable(device):
+        return cuda.obstacle(device)
+    layers = [(inputs, outputs, 0, 0.0) for inputs, outputs in pairwise(sizes)]
+    needed = getattr(cuda.kernels(device), f"{kernel}_row_bytes")({"layers": layers, "backward": True, "packed": 0})
+    if needed > (limit := cuda.shared_bytes(device)):
+        return (
+            f"it is too wide for this GPU: one point needs {needed:,} bytes of shared memory, and there are {limit:,}"
+        )
+    return None
+
+
 def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
     """Copy float32 layers into the kernels' layout. Without `backward` the result can only run forward."""
     sizes = [layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)]
@@ -73,9 +96,12 @@ def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
     mlp = Mlp(layers[0].weight.new_empty(0, dtype=torch.float32), sizes, activations, parameters, backward)
     weights = [mlp.rows("a weight", layer.weight, sizes[i + 1], sizes[i]) for i, layer in enumerate(layers)]
     biases = [mlp.rows("a bias", layer.bias, sizes[i + 1]) for i, layer in enumerate(layers)]
-    mlp.packed.resize_(native.packed_mlp_size(mlp.layout()))
+    mlp.packed.resize_(mlp.packed_size())
     sources = {"weights": list(map(address, weights)), "biases": list(map(address, biases))}
-    native.pack_mlp(mlp.layout() | sources, torch.get_num_threads())
+    if cuda.is_gpu(mlp.packed.device):
+        mlp.launch("pack_mlp", **sources)
+    else:
+        native.pack_mlp(mlp.layout() | sources, torch.get_num_threads())
     return mlp
 
 

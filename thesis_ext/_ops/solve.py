@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from thesis_ext._ops import cuda
 from thesis_ext._ops.mlp import MLP_SCHEMA, Mlp
 from thesis_ext._ops.native import address, checked, define_op, native
 
@@ -40,10 +41,10 @@ class Method(NamedTuple):
 
     def state_size(self, dim: int) -> int:
         """The numbers in one job's state. It starts with the latent to evaluate next, or in the end with the answer."""
-        return self.kernel("state_size")(self.fields(dim, self.table))
+        return getattr(native, self.kernel("state_size"))(self.fields(dim, self.table))
 
-    def kernel(self, stem: str) -> Any:
-        return getattr(native, f"{stem}_{self.name}_{str(self.table.dtype).removeprefix('torch.')}")
+    def kernel(self, stem: str) -> str:
+        return f"{stem}_{self.name}_{str(self.table.dtype).removeprefix('torch.')}"
 
 
 class Solution(NamedTuple):
@@ -108,7 +109,13 @@ def _step(*args: Any) -> None:
         if tensor is not None and checked(name, tensor, shape, dtype, states.device) is not tensor:
             raise ValueError(f"expected {name} to be contiguous")
     pointers = {name: address(tensor) for name, (tensor, _, _) in tensors.items()}
-    method.kernel("step")(method.fields(dim, states) | pointers | {"count": count, "total": total})
+    fields = method.fields(dim, states) | pointers | {"count": count, "total": total}
+    if cuda.is_gpu(states.device) and cuda.obstacle(states.device) is None:
+        cuda.launch(method.kernel("step"), states.device, fields)
+    elif states.is_cpu:
+        getattr(native, method.kernel("step"))(fields)
+    else:
+        raise ValueError(f"expected the solver's states on the CPU, since no kernel can run on {states.device}")
 
 
 #: Advances the listed jobs by one evaluation, in place; with no gradients, begins them. See `StepParams`.

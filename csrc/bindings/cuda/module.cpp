@@ -4,6 +4,8 @@
 
 namespace tx::bindings {
 
+void bind_cuda_projection(py::module_& m);
+
 void bind_cuda_runtime(py::module_& m) {
   m.attr("toolkit") = TX_CUDA_TOOLKIT;
   m.attr("architectures") = TX_CUDA_ARCHITECTURES;
@@ -18,4 +20,7 @@ void bind_cuda_runtime(py::module_& m) {
 
 }  // namespace tx::bindings
 
-PYBIND11_MODULE(_cuda, m) { tx::bindings::bind_cuda_runtime(m); }
+PYBIND11_MODULE(_cuda, m) {
+  tx::bindings::bind_cuda_runtime(m);
+  tx::bindings::bind_cuda_projection(m);
+}

@@ -160,6 +160,8 @@ T __ldg(const T* address) {
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline double __dadd_rn(double a, double b) { return a + b; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 #define __logf logf

@@ -1,0 +1,30 @@
+#include "bindings/projection.h"
+
+#include <string>
+
+#include "cuda/projection.h"
+
+namespace tx::bindings {
+namespace {
+
+template <template <class> class Solver>
+void bind_solver(py::module_& m, const std::string& name) {
+  bind_kernel(m, ("solve_" + name).c_str(), cuda::solve<Solver<float>>);
+  bind_kernel(m, ("step_" + name + "_float32").c_str(), cuda::step<float, Solver<float>>);
+  bind_kernel(m, ("step_" + name + "_float64").c_str(), cuda::step<double, Solver<double>>);
+}
+
+}  // namespace
+
+void bind_cuda_projection(py::module_& m) {
+  bind_kernel(m, "packed_mlp_size", cuda::packed_mlp_size);
+  bind_kernel(m, "pack_mlp", cuda::pack_mlp);
+  bind_kernel(m, "solve_row_bytes", cuda::solve_row_bytes);
+  bind_kernel(m, "nearest_row_bytes", cuda::nearest_row_bytes);
+  bind_kernel(m, "decode", cuda::decode);
+  bind_kernel(m, "nearest", cuda::nearest);
+  bind_solver<Adam>(m, "adam");
+  bind_solver<QuasiNewton>(m, "quasi_newton");
+}
+
+}  // namespace tx::bindings

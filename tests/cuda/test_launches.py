@@ -1,0 +1,98 @@
+"""How the CUDA kernels are launched, as the shim sees it; and that the shim notices a kernel's faults."""
+
+import bisect
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.cuda.problems import Problem
+from tests.cuda.shim import HOPPER_SHARED_BYTES, TURING_SHARED_BYTES
+from thesis_ext._ops import mlp as mlp_ops
+from thesis_ext._ops.mlp import Activation
+
+CPU = torch.device("cpu")
+THESIS = (10, 300, 700, 784)
+
+
+def solve(problem):
+    return tuple(problem.solve(problem.quasi_newton(4)))
+
+
+def decode(problem):
+    return mlp_ops.decode(*problem.mlp, problem.starts, problem.targets)
+
+
+def nearest(problem):
+    return (mlp_ops.nearest(*problem.mlp, problem.starts, 2),)
+
+
+KERNELS = [solve, decode, nearest]
+
+
+def outcome(kernel, problem, expected):
+    try:
+        return "right" if all(map(torch.equal, kernel(problem), expected)) else "wrong"
+    except RuntimeError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(("kernel", "barriers"), [(solve, 5), (decode, 3), (nearest, 5)])
+def test_removing_any_one_barrier_is_noticed(shim, kernel, barriers):
+    problem = Problem((6, 40, 1100), 12, CPU, last=Activation.IDENTITY)
+    expected = kernel(problem)
+    assert shim.controls.barriers == barriers
+    assert [outcome(kernel, problem, expected) for _ in range(3)] == ["right"] * 3  # In other orders of threads.
+    for shim.controls.skipped_barrier in range(barriers):
+        assert any(outcome(kernel, problem, expected) != "right" for _ in range(3))
+
+
+def test_a_divergent_barrier_fails_the_launch(shim):
+    """Without the vote that opens a solve's loop, only the threads that hold a row enter it."""
+    problem = Problem((6, 40, 300), 1, CPU)
+    shim.controls.skipped_barrier = 0
+    with pytest.raises(RuntimeError, match=r"CUDA error in solve: divergent barrier.*mlp\.cuh:\d+"):
+        solve(problem)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_stream_and_the_device_are_the_tensors(shim, kernel):
+    shim.device_index, shim.current_stream = 1, 0x5EED
+    problem = Problem((3, 9, 4), 2, CPU, last=Activation.IDENTITY)
+    assert (shim.controls.device, shim.controls.stream) == (1, 0x5EED)
+    shim.current_stream, launches = 0xBEE, shim.controls.launches
+    kernel(problem)
+    assert (shim.controls.device, shim.controls.stream, shim.controls.current_device) == (1, 0xBEE, 0)
+    assert shim.controls.launches == launches + 1
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_device_gives_the_same_bits_within_its_shared_memory(shim, kernel):
+    problem, answers, used = Problem(THESIS, 18, CPU, last=Activation.IDENTITY), [], []
+    for shim.controls.multiprocessors, limit in [(1, HOPPER_SHARED_BYTES), (1, TURING_SHARED_BYTES), (5, 99 * 1024)]:
+        shim.controls.shared_bytes = limit
+        answers.append(kernel(problem))
+        used.append(shim.controls.shared_used)
+    assert used[0] > TURING_SHARED_BYTES >= used[1]
+    for one, other in itertools.pairwise(answers):
+        assert_close(one, other, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("rows", "least"), [(100, 100), (1000, 125), (100_000, 132)])
+def test_any_batch_fills_the_card(shim, rows, least):
+    shim.controls.multiprocessors = 132
+    problem = Problem((2, 5, 3), rows, CPU)
+    problem.solve(problem.adam([(0, 0.0)]))
+    assert shim.controls.blocks >= least
+
+
+def test_the_widest_mlp_that_is_said_to_fit_runs(shim):
+    shim.controls.shared_bytes = TURING_SHARED_BYTES
+    width = bisect.bisect(range(1, 2**15), 0, key=lambda w: bool(mlp_ops.gpu_obstacle("solve", (2, w, 3), CPU)))
+    problem = Problem((2, width, 3), 3, CPU)
+    latents, values, _, _ = solve(problem)
+    assert shim.controls.shared_used > TURING_SHARED_BYTES - 64
+    assert_close(values, problem.values(latents).float(), atol=1e-6, rtol=1e-3)
+    with pytest.raises(ValueError, match="bytes of shared memory, and the GPU has 65536"):
+        solve(Problem((2, width + 1, 3), 3, CPU))
