@@ -115,6 +115,25 @@ def test_special_stamps(file, header, stamps, times):
     assert tx.read_series(file(table(stamps, header))).index.tolist() == [pd.Timestamp(time) for time in times]
 
 
+@pytest.mark.parametrize(
+    ("above", "row", "below"),
+    [
+        ("Price,x\nTicker,ACME\nDate,\n", "%F %T,@", ""),
+        ('"TOA5","site","CR1000",1\n"TIMESTAMP","RECORD","x"\n"TS","RN","Deg C"\n"","","Avg"\n', '"%F %T",@,@', ""),
+        ("#YY  MM DD hh mm x\n#yr  mo dy hr mn degT\n", "%Y %m %d %H %M  @", ""),
+        ("# STN = station\n#\n# YYYYMMDD,HH,   x\n#\n", "%Y%m%d, %H,   @", ""),
+        ("Latitude:\t45.0\nElevation:\t250\n\ntime,x\n", "%Y%m%d:%H%M,@", "\nx: irradiance\n\n(c) 2001, 2024\n"),
+        ("Timestamp,x\nlocal time,knots\n", "%F %T,@", "End of report\n"),
+        ("Period;x\n", "Mo., %d.%m.%Y %H:%M - %d.%m.%Y %H:59;@,0", ""),
+        ("| date | x |\n|---|---|\n", "| %F %R | @ |", ""),
+    ],
+)
+def test_layouts_of_loggers_and_data_services(file, above, row, below):
+    rows = "".join(time.strftime(row).replace("@", str(n)) + "\n" for n, time in enumerate(HOURS))
+    frame = tx.read_series(file(above + rows + below))
+    assert (frame.index.tolist(), frame.to_dict("list")) == (HOURS.tolist(), {"x": list(range(60))})
+
+
 def test_dates_that_fit_both_orders_are_asked_about(file):
     path = file(table(["01/02/2020", "02/02/2020", "03/02/2020"]))
     with pytest.raises(ValueError, match=r"line 2.*date_order='dmy' \(--date-order dmy\)"):
@@ -162,7 +181,7 @@ def test_the_time_column_is_chosen_or_named(file):
 
 def test_several_series_in_one_file_are_not_averaged_unasked(file):
     path = file("date,city,x\n" + "".join(f"{day:%F},Oslo,1\n{day:%F},Rome,3\n" for day in DAYS))
-    with pytest.raises(ValueError, match='--where "city=Oslo"'):
+    with pytest.raises(ValueError, match="--where city=Oslo"):
         tx.read_series(path)
     assert tx.read_series(path, where={"CITY": "rome"})["x"].tolist() == [3] * 60
     for how, value in {"mean": 2, "sum": 4, "first": 1, "last": 3}.items():

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from thesis_ext.io import cells
+from thesis_ext.io import text_file
 from thesis_ext.io.columns import find_column
 from thesis_ext.io.csv_writer import write_csv
 from thesis_ext.io.table import read_table
@@ -52,7 +52,8 @@ def column(file, cells, separator=";", **options):
         "x,y\n°C,m/s\n" + BODY,
         "x,y\n[mm],\n" + BODY,
         "x,y\n---,---\n" + BODY,
-        "x,y\n1.5,20\n\n,\n-2.25,30\n# restarted\n3,45\n\n\n",
+        "x,y\n-,-\n" + BODY,
+        "x,y\n1.5,20\n\n \n-2.25,30\n# restarted\n3,45\n\n\n",
         "x,y\n1.5,20\nx,y\n-2.25,30\n\ufeffx,y\n3,45\n",
         "x,y\n" + BODY + "Total,95\n",
         "x,y\n" + BODY + "\nSource: the office of statistics, Berlin, Germany\n3 rows were selected.\n",
@@ -87,7 +88,7 @@ def test_zip_and_the_size_limit(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.csv", "x,y\n" + BODY * 100)
     assert len(read_table(tmp_path / "a.zip").frame) == 300
-    monkeypatch.setattr(cells, "MAX_BYTES", 1000)
+    monkeypatch.setattr(text_file, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="limit"):
         read_table(tmp_path / "a.zip")
 
@@ -99,7 +100,7 @@ def test_zip_and_the_size_limit(tmp_path, monkeypatch):
         ("A title\n" + BODY, ["column 1", "column 2"], 3),
         ("NA,\n" + BODY, ["column 1", "column 2"], 4),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", ["column 1", "column 2"], 2),
-        ("0,1\n" + BODY, ["0", "1"], 3),
+        ("0,1,2\n1.5,2,3\n", ["0", "1", "2"], 1),
         (",0,1\n0,1,2\n1,5,3\n", ["0", "1"], 2),
         ("country,2019,2020\nChad,1.5,2\nPeru,3,4\n", ["2019", "2020"], 2),
         ("id,400,410\n1,0.5,0.25\n2,0.4,0.35\n", ["400", "410"], 2),
@@ -108,6 +109,9 @@ def test_zip_and_the_size_limit(tmp_path, monkeypatch):
         ("Na,K,Cl\n1,2,3\n", ["Na", "K", "Cl"], 1),
         ("x\n1,5\n2,25\n3\n", ["x"], 3),
         ("1.5\n2.5\n", ["column 1"], 2),
+        ("x,y\n1,2\n,\n3,4\n,\n", ["x", "y"], 3),
+        ("film,x\nAlien,1\n,\nTotal Recall,2\n", ["x"], 2),
+        ("Station,Jena\nn,T(°C)\n1,2\n", ["n", "T(°C)"], 1),
         ("name,x\nAnn,1\nBob,\n", ["x"], 2),
     ],
 )
@@ -216,6 +220,8 @@ RNG = np.random.default_rng(0)
         (RNG.normal(1013, 8, 500), 9999.9, 2, True),
         (RNG.normal(0, 1, 500), 9.96921e36, 2, True),
         (np.zeros(50), -999, 2, True),
+        (RNG.lognormal(5, 1, 500), -200, 30, True),
+        (RNG.uniform(0, 500, 500), -200, 1, False),
         (RNG.normal(0, 100, 500), -200, 3, False),
         (RNG.uniform(-199, 500, 500), -200, 30, False),
         (RNG.uniform(0, 990, 500), 999, 3, False),

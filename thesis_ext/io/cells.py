@@ -1,37 +1,28 @@
-"""From a file's bytes to the named columns of text that its table holds."""
+"""From a file to the named columns of text that its table holds."""
 
-import bz2
 import csv
-import gzip
-import io
-import lzma
-import math
 import re
-import zipfile
-import zlib
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.columns import find_column, fold, listing
 from thesis_ext.io.layout import ONE_COLUMN, Kind, Layout, find_layout, find_separator, is_comment, kind_of, split_rows
-from thesis_ext.io.numbers import Texts
-from thesis_ext.io.options import TableOptions, option
+from thesis_ext.io.numbers import Texts, is_missing
+from thesis_ext.io.options import TableOptions
 from thesis_ext.io.report import Report
+from thesis_ext.io.text_file import read_text
 
-MAX_BYTES = 1 << 30
 _SAMPLE_LINES = 400
 _FOOTER_ROWS = 50
-# In order of preference. A table is nearly all digits, which is too little to rank encodings by how the text reads.
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
-_SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|summe|gesamt|average|mean)\b.{0,20}", re.IGNORECASE)
+_SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|summe|gesamt|average|mean)(?: \(.*\))?:?", re.IGNORECASE)
 
 
 @dataclass
@@ -78,9 +69,12 @@ class _Rows:
         return self._cells[np.where(self.widths[rows] > column, self._starts[rows] + column, -1)]
 
 
-def read_cells(path: StrPath, options: TableOptions) -> Cells:
-    """Read the table in a file, without the titles, units, remarks and totals around it."""
-    text, encoding = _read_text(Path(path).expanduser(), options.get("encoding"))
+def read_cells(path: StrPath, options: TableOptions, keep_empty_rows: bool) -> Cells:
+    """Read the table in a file, without the titles, units, remarks and totals around it.
+
+    With `keep_empty_rows`, a row of empty cells within a table of nothing but numbers is a row of missing values.
+    """
+    text, encoding = read_text(Path(path).expanduser(), options.get("encoding"))
     sample = _sample(text, options.get("header") or 0)
     separator = _given_separator(options.get("separator")) or find_separator(sample)
     padded = any(re.search(rf'{re.escape(separator)} +"[\w.$+-]', line) for line in sample)
@@ -93,7 +87,10 @@ def read_cells(path: StrPath, options: TableOptions) -> Cells:
     header_line = 0 if layout.header is None else int(rows.lines[layout.header])
     report = Report(Path(path).name, encoding, "" if separator == ONE_COLUMN else separator, header_line)
     _check_quotes(rows, layout, separator)
-    body = _body(rows, layout, report, complete=text.endswith(("\n", "\r")))
+    body = _body(rows, layout, report, keep_empty_rows)
+    if not text.endswith(("\n", "\r")) and _is_cut_short(rows, body):
+        report.warnings.append(f"line {rows.lines[-1]} is cut short, so it was skipped")
+        body = body[:-1]
     cells = Cells(_columns(rows, body, layout, report), rows.lines[body], report)
     for name, value in (options.get("where") or {}).items():
         _keep_matching(cells, find_column(cells.columns, name), value)
@@ -101,54 +98,7 @@ def read_cells(path: StrPath, options: TableOptions) -> Cells:
     return cells
 
 
-def _open(path: Path, file: io.BufferedReader) -> IO[bytes] | io.BufferedIOBase:
-    """The file's content, unpacked if it is compressed."""
-    magic = file.peek(8)
-    if magic.startswith((b"PAR1", b"\xd0\xcf\x11\xe0")) or path.suffix.lower() in (".xlsx", ".xlsm", ".ods"):
-        raise ValueError("it is a spreadsheet or Parquet file; save it as CSV")
-    if magic.startswith(b"PK\x03\x04"):
-        archive = zipfile.ZipFile(file)
-        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
-        if len(names) != 1:
-            raise ValueError(
-                f"it is an archive of {len(names)} files; unpack it, or save it as CSV if it is a workbook"
-            )
-        return archive.open(names[0])
-    for start, unpack in ((b"\x1f\x8b", gzip.open), (b"BZh9", bz2.open), (b"\xfd7zXZ", lzma.open)):
-        if magic.startswith(start):
-            return unpack(file)  # type: ignore[operator]
-    return file
-
-
-def _read_text(path: Path, encoding: str | None) -> tuple[str, str]:
-    with path.open("rb") as file:
-        try:
-            too_large = (
-                path.stat().st_size > MAX_BYTES or len(data := _open(path, file).read(MAX_BYTES + 1)) > MAX_BYTES
-            )
-        except (EOFError, OSError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-            raise ValueError(f"it cannot be unpacked: {error}") from None
-    if too_large:
-        raise ValueError(f"it holds more than {MAX_BYTES >> 20:,} MiB, which is the limit")
-    advice = f"name its encoding, for example {option('encoding', 'cp1251')}"
-    try:
-        matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-        name = encoding or min((match.encoding for match in matches), key=_ENCODINGS.index, default="utf_8")
-        text = data.decode(name).lstrip("\ufeff").rstrip("\x1a")
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(f"it cannot be read as text ({error}); if it is a text file, {advice}") from None
-    if "\0" in text:
-        raise ValueError(f"it holds binary data; if it is a text file, {advice}")
-    if not encoding and name == "cp1252" and re.search(r"[^\x00-\x7f\xa0]{4}", text):
-        raise ValueError(f"its text is neither Unicode nor western European; {advice}")
-    if not text or text.isspace():
-        raise ValueError("it is empty")
-    if re.match(r'\s*(?:<[!?a-z]|\{\s*"|\[\s*[\[{])', text):
-        raise ValueError("it holds HTML, XML or JSON; save the table as CSV")
-    return text, name.replace("_", "-")
-
-
-def _lines(text: str) -> Any:
+def _lines(text: str) -> Iterator[str]:
     return (match[0] for match in re.finditer(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text))
 
 
@@ -181,35 +131,53 @@ def _check_quotes(rows: _Rows, layout: Layout, separator: str) -> None:
             raise ValueError(f"line {rows.lines[row]} opens a quote that is not closed")
 
 
-def _body(rows: _Rows, layout: Layout, report: Report, complete: bool) -> NDArray[np.intp]:
+def _body(rows: _Rows, layout: Layout, report: Report, keep_empty_rows: bool) -> NDArray[np.intp]:
     """The rows of data."""
     body = np.arange(layout.start, len(rows.lines))
-    header = [] if layout.header is None else [cell.strip() for cell in rows[layout.header]]
-    skipped = {"above the data": [row for row in range(layout.start) if row != layout.header and any(rows[row])]}
-    blank, remarks, headers = [], [], []
-    for row, cell in zip(body.tolist(), rows.column(0, body), strict=True):
-        cell = cell.lstrip("\ufeff").strip()
-        if not cell and not any(other.strip() for other in rows[row]):
-            blank.append(row)
-        elif header and cell == header[0] and [other.strip() for other in rows[row][1:]] == header[1:]:
-            headers.append(row)
-        elif cell.startswith("#") and kind_of(cell) is Kind.TEXT and not layout.is_data(rows[row]):
-            remarks += [row] * (is_comment(rows[row]) or len(rows[row]) == 1)
-    body = np.setdiff1d(body, blank + remarks + headers, assume_unique=True)
+    empty, remarks, headers = _interruptions(rows, body, layout)
+    body = np.setdiff1d(body, empty + remarks + headers, assume_unique=True)
     footer = _footer(rows, body, layout)
     body = body[: len(body) - len(footer)]
     if not len(body):
         raise ValueError("it has no rows of data")
-    skipped |= {"repeating the header": headers, "of remarks": remarks, "below the data": footer}
-    skipped["that are empty"] = [row for row in blank if body[0] < row < body[-1]]
-    unended = not complete and len(body) > 2 and body[-1] == len(rows.lines) - 1
-    if unended and rows.widths[body[-1]] < rows.widths[body[:-1]].min():
-        report.warnings.append(f"line {rows.lines[-1]} is cut short, so it was skipped")
-        body = body[:-1]
-    for what, found in skipped.items():
-        if found:
-            report.notes.append(f"skipped lines {what}: {listing(rows.lines[found].tolist())}")
+    empty = [row for row in empty if row < body[-1]]
+    width = rows.widths[body[0]]
+    if keep_empty_rows and list(layout.kinds.values()) == [Kind.NUMBER] * width:
+        body = np.union1d(body, np.array([row for row in empty if rows.widths[row] == width], dtype=np.intp))
+        empty = [row for row in empty if rows.widths[row] != width]
+    above = [row for row in range(layout.start) if row != layout.header and any(rows[row])]
+    skipped = {
+        "above the data": above,
+        "that are empty": empty,
+        "of remarks": remarks,
+        "that repeat the header": headers,
+    }
+    report.notes += [f"skipped lines {what}: {listing(rows.lines[n].tolist())}" for what, n in skipped.items() if n]
+    if footer:
+        has_values = any(kind_of(cell) is Kind.NUMBER for row in footer for cell in rows[row])
+        messages = report.warnings if has_values else report.notes
+        messages.append(f"skipped lines below the data: {listing(rows.lines[footer].tolist())}")
     return body
+
+
+def _interruptions(rows: _Rows, body: NDArray[np.intp], layout: Layout) -> tuple[list[int], list[int], list[int]]:
+    """The rows that are empty, that are remarks, and that repeat the header."""
+    header = [] if layout.header is None else [cell.strip() for cell in rows[layout.header]]
+    empty, remarks, headers = [], [], []
+    for row, cell in enumerate(rows.column(0, body).tolist(), layout.start):
+        cell = cell.lstrip("\ufeff").strip()
+        if not cell and not any(other.strip() for other in rows[row]):
+            empty.append(row)
+        elif header and cell == header[0] and [other.strip() for other in rows[row][1:]] == header[1:]:
+            headers.append(row)
+        elif cell[:1] == "#" and not is_missing(cell) and (is_comment(rows[row]) or len(rows[row]) == 1):
+            remarks += [] if layout.is_data(rows[row]) else [row]
+    return empty, remarks, headers
+
+
+def _is_cut_short(rows: _Rows, body: NDArray[np.intp]) -> bool:
+    """Whether the file's last line is a row of data with fewer cells than any other."""
+    return len(body) > 2 and body[-1] == len(rows.lines) - 1 and rows.widths[body[-1]] < rows.widths[body[:-1]].min()
 
 
 def _footer(rows: _Rows, body: NDArray[np.intp], layout: Layout) -> list[int]:
@@ -226,7 +194,8 @@ def _footer(rows: _Rows, body: NDArray[np.intp], layout: Layout) -> list[int]:
             is_footer = kind_of(first) is Kind.TEXT and prose and (width > 1 or apart or " " in first)
         else:
             is_footer = prose and not any(others) and (apart or len(others) + 1 < width or ": " in first)
-        if not is_footer and not _SUMMARY.fullmatch(first):
+        labels = [cell for column, cell in enumerate(rows[row]) if column == 0 or column in layout.kinds]
+        if not is_footer and not any(_SUMMARY.fullmatch(label.strip()) for label in labels):
             break
         footer.insert(0, row)
     return footer

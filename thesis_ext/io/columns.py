@@ -6,13 +6,15 @@ import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
 
+from thesis_ext.io.options import option
+
 Label = TypeVar("Label", bound=Hashable)
 _MOST_LISTED = 20
 
 
 def fold(name: object) -> str:
-    """A name without its case, padding and Unicode spelling."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+    """A name without its case, padding and Unicode spelling, or the apostrophe that `write_csv` may put before it."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().lstrip("'").split())
 
 
 def words_of(name: str) -> str:
@@ -41,7 +43,9 @@ def find_column(columns: Iterable[Label], name: object, left_out: Mapping[str, s
         raise ValueError(f"{name!r} matches several columns: {listing(matches)}; give one name exactly")
     for label, reason in (left_out or {}).items():
         if fold(label) == fold(name):
-            raise ValueError(f"column {label!r} was not read as numbers: {reason}")
+            raise ValueError(
+                f"column {label!r} was not read as numbers: {reason}; if it holds them, pass {option('numeric', label)}"
+            )
     folded = {fold(label): label for label in labels}
     near = [key for key in folded if key.startswith(fold(name))] or difflib.get_close_matches(fold(name), folded, 1)
     suggestion = f" (did you mean {folded[near[0]]!r}?)" if near else ""

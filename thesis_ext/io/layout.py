@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import pairwise
 from typing import Any
 
 from thesis_ext.io.numbers import is_missing, shape_of, spelling_of
@@ -15,13 +16,16 @@ from thesis_ext.io.stamps import is_clock, is_stamp
 ONE_COLUMN = "\x1f"  # A separator that no file uses.
 _SEPARATORS = ("\t", ";", "|", ",", " ", ONE_COLUMN)
 _UNIT = re.compile(
-    r"[(\[].*[)\]]|.{0,6}[°%µ²³^$€£].{0,6}|\w{1,4}/\w{1,4}|(?:yy|dd|mm|hh)[-/.: ymdhs]+|deg.{0,8}|units?|-|ts|utc"
+    r"[(\[].*[)\]]|[^\s(\[]{0,3}[°%µ²³^$€£]\S{0,5}|\w{1,4}/\w{1,4}|(?:yy|dd|mm|hh)[-/.: ymdhs]+|deg.{0,8}|units?|-|ts|utc"
     r"|[kmg]?(?:wh?|v|g|m|pa|hz|l|s)|hpa|m?bar|pp[mb]|[acfk]|cm|in|ft|mph|psi|rpm|usd|eur|percent|avg|min|max|smp|tot",
     re.IGNORECASE,
 )
+_TIME_NAME = re.compile(r"\s*(?:date|time|date.?time|timestamp|datum|#?yy)\s*", re.IGNORECASE)
 
 
 class Kind(Enum):
+    """What a cell holds."""
+
     MISSING = 0
     TEXT = 1
     NUMBER = 2
@@ -102,7 +106,8 @@ def find_layout(rows: list[list[str]], header: int | None, headless: bool) -> La
             return Layout(start, start + 1, body.kinds)
     # Rows of missing or bad values may come before the first good one.
     below = [n for n in above if (n > header if header is not None else _is_valueless(rows[n], body))]
-    return Layout(header, next((n for n in below if not _is_subheading(rows[n], body)), start), body.kinds)
+    below = [n for n in below if not _is_subheading(rows[n], body) and not _is_names(rows[n], body, distinct=2)]
+    return Layout(header, min(below, default=start), body.kinds)
 
 
 def _value_columns(rows: list[list[str]]) -> dict[int, Kind]:
@@ -122,10 +127,10 @@ def _extent(row: list[str]) -> int:
     return max((column + 1 for column, cell in enumerate(row) if cell.strip()), default=0)
 
 
-def _is_names(row: list[str], body: Layout) -> bool:
-    """Whether the row has text over most columns of values."""
-    text = sum(kind_of(row[column]) is Kind.TEXT for column in body.kinds if column < len(row))
-    return 2 * text > len(body.kinds) or (2 * text == len(body.kinds) and not row[0].strip())
+def _is_names(row: list[str], body: Layout, distinct: int = 1) -> bool:
+    """Whether the row has text over most columns of values, with at least `distinct` different words."""
+    text = [row[column] for column in body.kinds if column < len(row) and kind_of(row[column]) is Kind.TEXT]
+    return 2 * len(text) + (not row[0].strip()) > len(body.kinds) and len(set(text)) >= distinct
 
 
 def _is_valueless(row: list[str], body: Layout) -> bool:
@@ -140,7 +145,9 @@ def _last_table(rows: list[list[str]], filled: list[int], data: list[int], body:
         if 2 * len(before) > len(data):
             break
         if before and _is_names(rows[n], body) and _extent(rows[n]) > max(body.kinds) and rows[n] not in rows[:n]:
-            apart = not _extent(rows[n - 1]) or all(_extent(rows[m]) != _extent(rows[n]) for m in before)
+            apart = (len(before) < 4 and not _extent(rows[n - 1])) or all(
+                _extent(rows[m]) != _extent(rows[n]) for m in before
+            )
             first = min(body.kinds)
             labelled = first == 0 and all(kind_of(rows[m][first]) is Kind.TEXT for m in before)
             if apart or labelled:
@@ -161,6 +168,8 @@ def _is_under_names(row: list[str], upper: list[str], adjacent: bool, body: Layo
     """Whether a row of text belongs under `upper`, as its units or as data in which every value is bad."""
     if is_comment(row) or is_comment(upper) or _extent(upper) < _extent(row):
         return False
+    if any(map(_TIME_NAME.fullmatch, upper)) and not any(map(_TIME_NAME.fullmatch, row)):
+        return Kind.TIME not in map(kind_of, upper) and Kind.NUMBER not in map(kind_of, upper)
     words = {row[column].strip() for column in body.kinds if column < len(row)}
     bad_data = (
         adjacent and len(words) == 1 and _extent(upper) == _extent(row) > 1 and Kind.TIME not in body.kinds.values()
@@ -171,43 +180,43 @@ def _is_under_names(row: list[str], upper: list[str], adjacent: bool, body: Layo
 def _is_subheading(row: list[str], body: Layout) -> bool:
     """Whether a row under the header holds units, a rule, a remark, or the labels of a pandas column index."""
     cells = [cell.strip() for cell in row if cell.strip()]
-    words = [cell for cell in cells if not is_missing(cell)]
-    if (
-        is_comment(row)
-        or cells[0].casefold() == "ticker"
-        or all(set(cell) <= set("-=:") and cell[2:] for cell in cells)
-    ):
+    if is_comment(row) or cells[0].casefold() == "ticker" or all(re.fullmatch(r"[-=:]+", cell) for cell in cells):
         return True
-    if len(cells) == 1 and words and body.kinds.get(0) is Kind.TIME:
-        return kind_of(cells[0]) is Kind.TEXT
-    return (
-        bool(words) and 2 * sum(bool(_UNIT.fullmatch(word)) for word in words) >= len(words) and _is_textual(row, body)
-    )
-
-
-def _is_textual(row: list[str], body: Layout) -> bool:
-    kinds = {kind_of(row[column]) for column in body.kinds if column < len(row)}
-    return Kind.TEXT in kinds and Kind.TIME not in kinds
+    words = [cell for cell in cells if not is_missing(cell)]
+    if not words or Kind.TIME in map(kind_of, words):
+        return False
+    if body.kinds.get(0) is Kind.TIME and (len(cells) == 1 or is_missing(row[0])):
+        return True
+    over_values = any(kind_of(row[column]) is Kind.TEXT for column in body.kinds if column < len(row))
+    return over_values and 2 * sum(bool(_UNIT.fullmatch(word)) for word in words) > len(words)
 
 
 def _has_numbers_for_names(rows: list[list[str]], first: int, header: int | None, body: Layout) -> bool:
     """Whether the first row that looks like data is the header: 0, 1, 2, ..., years, or numbers beside a name."""
-    row = [cell.strip() for cell in rows[first]]
-    if header is not None and _extent(rows[header]) >= _extent(row):
+    if header is not None and _extent(rows[header]) >= _extent(rows[first]):
         return False
-    cells = [row[column] for column in body.kinds if column < len(row)]
-    if any(kind_of(cell) is Kind.TEXT for cell in cells):
+    row, *below = ([row[column].strip() for column in body.kinds if column < len(row)] for row in rows[first:])
+    if Kind.TEXT in map(kind_of, row):
         return True
-    numbers = [int(cell) for cell in cells if cell.isascii() and cell.isdigit() and len(cell) < 6]
-    if not numbers or len(numbers) < len(cells) - 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+    numbers = _rising(row)
+    if not numbers:
         return False
-    unnamed_index = not row[0] and numbers[0] == 0
-    if not unnamed_index and (len(numbers) < 2 or not (numbers[0] == 0 or 1800 < numbers[0] < 2200)):
-        return False
-    below = [cell for later in rows[first + 1 :] for cell in later if kind_of(cell) is Kind.NUMBER]
-    if unnamed_index or numbers[0] or len(numbers) > 5 or not all(cell.strip().isdigit() for cell in below):
+    consecutive = numbers == [numbers[0] + n for n in range(len(numbers))]
+    counts, years = consecutive and numbers[0] == 0, consecutive and 1800 < numbers[0] < 2200
+    if (counts and (len(numbers) > 2 or not rows[first][0])) or (years and len(numbers) > 1):
         return True
-    raise ValueError(
-        f"line {first + 1} ({', '.join(row)}) could be a header or data; "
-        f"pass {option('header', first + 1)} or, if it is data, {option('header', 0)}"
-    )
+    if (counts and len(numbers) == 2) or (len(numbers) > 5 and below and not any(map(_rising, below))):
+        raise ValueError(
+            f"line {first + 1} could be a header of numbers or data; "
+            f"pass {option('header', first + 1)} or, if it is data, {option('header', 0)}"
+        )
+    return False
+
+
+def _rising(cells: list[str]) -> list[float]:
+    """The cells as numbers, if each is greater than the one before; one at the start may be empty."""
+    try:
+        numbers = [float(cell) for cell in (cells if cells and cells[0] else cells[1:])]
+    except ValueError:
+        return []
+    return numbers if all(a < b for a, b in pairwise(numbers)) else []

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _NINES = (999.9, 999.99, 9999.0, 9999.9, 9999.99, 99999.0, 99999.9, 999999.0, 9999999.0, 99999999.0)
 _RARE = (*(-n for n in _NINES), -999.0, -999.25, -99.9, -99.99, -6999.0, -7777.0, -7999.0, -8888.0, -32767.0, -32768.0)
 _COMMON = (*_NINES, 999.0, -200.0, -99.0, -888.0, -777.0, 32767.0, 65535.0, 2.0**31 - 1, -(2.0**31), 2.0**32 - 1)
-_ORDINARY = (-1.0, -9.0, -100.0, -127.0, -1000.0, -10000.0, 99.0, 99.9, 99.99)
+_ORDINARY = (-1.0, -9.0, -9.99, -100.0, -127.0, -1000.0, -10000.0, 99.0, 99.9, 99.99)
 _FILL = (1e20, -1e20, 1e30, -1e30, 9.96921e36, -9.96921e36, 9.9e37, -3.4028235e38)
 _CODES = np.array([*_RARE, *_COMMON, *_ORDINARY, *_FILL])
 
@@ -20,7 +20,7 @@ def find_missing_codes(columns: Mapping[str, NDArray[np.float64]], keep: Collect
     A code that is plain in one column needs less evidence in the others.
     """
     found = {name: _codes_in(values, keep, ()) for name, values in columns.items()}
-    if known := {code for codes in found.values() for code in codes}:
+    if known := {code for codes in found.values() for code in codes} - set(_ORDINARY):
         found = {name: _codes_in(values, keep, known) for name, values in columns.items()}
     return {name: codes for name, codes in found.items() if codes}
 
@@ -36,13 +36,8 @@ def _codes_in(column: NDArray[np.float64], keep: Collection[float], known: Colle
     return [
         float(value)
         for value, count in zip(values[suspect], counts[suspect], strict=True)
-        if _is_code(value, count, _neighbours(values, data, value), value in known)
+        if _is_code(value, count, data, value in known)
     ]
-
-
-def _neighbours(values: NDArray[np.float64], data: NDArray[np.float64], value: float) -> NDArray[np.float64]:
-    """The data, with those customary numbers that lie well between it and `value`, as 99 does for a price of 999."""
-    return np.union1d(data, values[np.isin(values, _ORDINARY) & (np.abs(values) < abs(value) / 2) & (values > 0)])
 
 
 def _is_code(value: float, count: int, data: NDArray[np.float64], known: bool) -> bool:
@@ -50,13 +45,13 @@ def _is_code(value: float, count: int, data: NDArray[np.float64], known: bool) -
     gap = max(data[0] - value, value - data[-1])
     if gap <= 0:
         return False
-    spread, widest = data[-1] - data[0], np.diff(data).max(initial=0)
-    sign_apart = value < -9 and data[0] >= 0
-    varied = len(data) >= 10
+    spread = data[-1] - data[0]
+    spacing = np.diff(data[:10] if value < data[0] else data[-10:]).max(initial=0)  # Among its nearest neighbours.
+    only_negative = value < 0 <= data[0]
     if known or value in _RARE:
-        return bool(sign_apart or gap > spread or (gap > 3 * widest and gap > 0.2 * spread and count > 1))
+        return bool(only_negative or gap > spread or (count > 1 and gap > max(3 * spacing, 0.1 * spread)))
+    if len(data) < 10:  # A list of prices or ratings has wide gaps of its own.
+        return bool(gap > 10 * np.abs(data).max() and (len(data) > 2 or abs(value) > 9000))
     if value in _ORDINARY:
-        return bool(varied and gap > 3 * spread and (count > 1 or value < 0))
-    if not varied:
-        return bool(gap > 4 * np.abs(data).max() and (data.any() or abs(value) > 9000))
-    return bool(gap > 2 * spread or (gap > 5 * widest and (sign_apart or (count > 2 and gap > 0.5 * spread))))
+        return bool(gap > 3 * spread and (count > 1 or only_negative))
+    return bool(gap > 2 * spread or (count > 2 and gap > 10 * spacing and (only_negative or gap > 0.1 * spread)))

@@ -41,11 +41,15 @@ class Spelling:
     negative: bool
     unit: str
     zero_padded: bool
+    plain: bool  # Whether `float` reads it as it stands.
 
 
 def shape_of(cell: str) -> str:
-    """The cell with every digit but 0 turned into 9. A column has few shapes, so each is examined once."""
-    return cell.translate(_TO_SHAPE)
+    """The cell with 9 for its digits, but for leading zeros. A column has few shapes, so each is examined once.
+
+    It takes a whole column joined into one string too, which is several times quicker than cell by cell.
+    """
+    return cell.translate(_TO_SHAPE).replace(".0", ".9").replace("90", "99").replace("90", "99")
 
 
 def is_missing(cell: str) -> bool:
@@ -65,7 +69,8 @@ def spelling_of(shape: str) -> Spelling | None:
     if not marks or len(signs) > 1:
         return None
     zero_padded = len(digits) > 1 and digits[0] == "0" and shape.strip().isdigit()
-    return Spelling(marks, "." in digits or "," in digits, signs not in ([], ["+"]), unit, zero_padded)
+    plain = re.fullmatch(r" *[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)? *", shape) is not None
+    return Spelling(marks, "." in digits or "," in digits, signs not in ([], ["+"]), unit, zero_padded, plain)
 
 
 class NumberColumn:
@@ -73,10 +78,9 @@ class NumberColumn:
 
     def __init__(self, cells: Texts, missing_words: Collection[str] = ()) -> None:
         self.cells = cells
-        self._shape, shapes = pd.factorize(_translated(cells, _TO_SHAPE))
-        self._shapes: list[str] = list(shapes)
-        self._spellings = [spelling_of(shape) for shape in self._shapes]
-        self.is_missing = self._per_cell([is_missing(shape) for shape in self._shapes])
+        self._shape, shapes = pd.factorize(np.array(shape_of("\0".join(cells)).split("\0"), dtype=object))
+        self._spellings = [spelling_of(shape) for shape in shapes]
+        self.is_missing = self._per_cell([is_missing(shape) for shape in shapes])
         if missing_words:
             self.is_missing |= np.array([cell.strip().casefold() in missing_words for cell in cells], dtype=bool)
         self.is_number = self._per_cell([bool(spelling) for spelling in self._spellings]) & ~self.is_missing
@@ -84,7 +88,10 @@ class NumberColumn:
         used = np.flatnonzero(np.bincount(self._shape[self.is_number]))
         self.spellings = {spelling for shape in used if (spelling := self._spellings[shape])}
         self.marks = {mark for mark in ".," if all(mark in spelling.marks for spelling in self.spellings)}
-        self.units = sorted({spelling.unit for spelling in self.spellings} - {""})
+        units = {spelling.unit for spelling in self.spellings}
+        # A sign may be left off some prices, but 0.12 beside 12% may be on either scale.
+        scale_unclear = "%" in units and any(s.has_mark and not s.unit for s in self.spellings)
+        self.units = sorted(units if scale_unclear else units - {""})
 
     @property
     def has_marks(self) -> bool:
@@ -102,7 +109,7 @@ class NumberColumn:
     def values(self, mark: str) -> NDArray[np.float64]:
         """The numbers, read with this decimal mark; NaN for every other cell."""
         cells = self.cells[self.is_number]
-        if mark == "," or any(not _is_plain(s) for s, n in zip(self._shapes, self._spellings, strict=True) if n):
+        if mark == "," or not all(spelling.plain for spelling in self.spellings):
             cells = _bare(cells, mark, self.units)
         values = np.full(len(self.cells), np.nan)
         values[self.is_number] = cells.astype(float)
@@ -111,15 +118,6 @@ class NumberColumn:
 
     def _per_cell(self, per_shape: list[bool]) -> NDArray[np.bool_]:
         return np.array(per_shape, dtype=bool)[self._shape]
-
-
-def _is_plain(shape: str) -> bool:
-    return not shape.lstrip(" -+").strip(" 09.") and "- " not in shape and " 9" not in shape and " 0" not in shape
-
-
-def _translated(cells: Texts, table: dict[int, int]) -> Texts:
-    """Translate a column as one string, which is several times quicker than cell by cell."""
-    return np.array("\0".join(cells).translate(table).split("\0")[: len(cells)], dtype=object)
 
 
 def _bare(cells: Texts, mark: str, units: list[str]) -> Texts:

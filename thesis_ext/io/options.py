@@ -1,5 +1,6 @@
 """The options that settle what a file leaves open. Each is a keyword in Python and a flag on the command line."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict, get_args
 
@@ -31,8 +32,7 @@ class SeriesOptions(TableOptions, total=False):
 
 def option(keyword: str, value: str | int) -> str:
     """Spell an option both ways, for an error message: `date_order='dmy' (--date-order dmy)`."""
-    typed = value if str(value).isalnum() else f'"{value}"'
-    return f"{keyword}={value!r} (--{keyword.replace('_', '-')} {typed})"
+    return f"{keyword}={value!r} (--{keyword.replace('_', '-')} {shlex.quote(str(value))})"
 
 
 def as_list(value: Sequence[str | float] | str | float | None) -> list[str]:

@@ -1,5 +1,6 @@
 """Reading a table onto a time axis."""
 
+import shlex
 import warnings
 from typing import Unpack
 
@@ -36,7 +37,7 @@ def load_series(path: StrPath, **options: Unpack[SeriesOptions]) -> tuple[pd.Dat
     """`read_series`, with a report of how the file was read in place of warnings."""
     check_options(options, SeriesOptions)
     with naming_file(path):
-        cells = read_cells(path, options)
+        cells = read_cells(path, options, keep_empty_rows=False)
         report = cells.report
         named = [find_column(cells.columns, name) for name in as_list(options.get("time"))]
         ignored = [find_column(cells.columns, name) for name in as_list(options.get("ignore"))]
@@ -105,8 +106,11 @@ def _remedy(index: pd.Index, cells: Cells) -> str:
     for name in sorted(counts, key=lambda name: (name in cells.report.columns, counts[name])):
         text = cells.columns[name]
         if 2 * counts[name] <= len(index) and pd.MultiIndex.from_arrays([index, text]).duplicated().mean() <= _FEW:
-            flag = f'--where "{name}={text[0].strip()}"'
-            return f"choose one series with where={ ({name: text[0].strip()}) } ({flag})"
+            flag = shlex.quote(f"{name}={text[0].strip()}")
+            return (
+                f"choose one series with where={ ({name: text[0].strip()}) } (--where {flag}), "
+                f"add {name!r} to time= (--time) if it is part of the time"
+            )
     return "name all the columns that hold the time with time= (--time)"
 
 

@@ -60,7 +60,10 @@ _CLOCK = re.compile(
     r"\s*(?P<zone>z|[a-z]{3,4})?\s*(?:(?P<sign>[-+])(?P<hours>\d\d?):?(?P<minutes>\d\d)?(?:\s[a-z]{3,4})?)?"
     r"\s*(?:\(.*\)|\[.*\])?"
 )
-_FILLER = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\b|(?<=\d)(?:st|nd|rd|th)\b|\b(?:of|de)\b|[年月日]")
+_FILLER = re.compile(
+    r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\b|^[^\W\d]+[.,]* (?=\d+([-/.])\d+\1\d+$)"  # The day of the week.
+    r"|(?<=\d)(?:st|nd|rd|th)\b|\b(?:of|de)\b|[年月日]"
+)
 _DATE_FIELDS = re.compile(
     r"\d+ ?([-/._]) ?\d+(?: ?\1 ?\d+\.?)?|\d{4} +\d+ +\d+|\d+ \d+ \d{4}|(?=.*[^\W\d_])\w[\w\s,./'-]*"
 )
@@ -184,7 +187,7 @@ def month_number(word: str) -> int | None:
 
 def _read_date(text: str, order: str) -> dt.date | None:
     """The date, or the first day of the period. `order` settles only what the spelling leaves open."""
-    text = _FILLER.sub(" ", text.lower()).strip(" ,'")
+    text = _FILLER.sub(" ", text.lower()).strip(" .,'")
     with suppress(ValueError, OverflowError):
         if match := re.fullmatch(r"(\d{4})[-/\s]?[qt]([1-4])|[qt]([1-4])[-/\s]?'?(\d{4}|\d\d)", text):
             return dt.date(_year(match[1] or match[4]), 3 * int(match[2] or match[3]) - 2, 1)

@@ -88,15 +88,15 @@ def infer_step(index: pd.DatetimeIndex) -> Step:
     if len(index) < 2:
         raise ValueError(f"finding the time step needs at least 2 different times, but there are {len(index)}")
     usual = _usual(np.asarray((index[1:] - index[:-1]) / pd.Timedelta(1, "ns")))
-    days = usual / _DAY.value
+    days, rest = divmod(usual, _DAY.value)
     local = index.tz_localize(None)
     if days > 27 and (step := _month_step(local)):
         return step
-    if days < 0.95 or abs(days - round(days)) > 0.05:
+    if rest:
         return Step("nanoseconds", usual)
-    if round(days) == 1 and (step := _working_day_step(local)):
+    if days == 1 and (step := _working_day_step(local)):
         return step
-    return Step("days", round(days))
+    return Step("days", days)
 
 
 def _usual(distances: NDArray[np.float64]) -> int:

@@ -45,7 +45,7 @@ def read_table(path: StrPath, **options: Unpack[TableOptions]) -> Table:
     """
     check_options(options, TableOptions)
     with naming_file(path):
-        cells = read_cells(path, options)
+        cells = read_cells(path, options, keep_empty_rows=True)
         cells.report.left_out |= dict.fromkeys(numeric_time_columns(cells), "times")
         numbers = read_numbers(cells, options, padded_are_labels=True)
     frame = pd.DataFrame({name: numbers.get(name, text) for name, text in cells.columns.items()})
@@ -133,6 +133,8 @@ def _is_identifier(name: str, column: NumberColumn) -> bool:
     if words == "unnamed 0":  # The index of a pandas frame, in any order.
         return len(np.unique(values)) == len(values)
     steps = np.diff(values)
+    if words in ("index", "number"):  # These may also name a price index or a count that only grows.
+        return bool(np.all(steps == 1))
     return bool(np.all(steps > 0) or np.all(steps < 0))
 
 

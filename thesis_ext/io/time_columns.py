@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
 
 import numpy as np
 import pandas as pd
@@ -18,7 +20,7 @@ _TIME_NAME = re.compile(
     r"|(?:(?:open|start|local|utc) )?(?:time|zeit|uhrzeit|hora|heure|period|data|ds|dt|ts)(?: (?:utc|local|stamp|m?s))?"
 )
 _PARTS = {
-    "year": "year|yr|yyyy|jahr|année|annee|año|ano|anno",
+    "year": "year|yr|yy|yyyy|jahr|année|annee|año|ano|anno",
     "quarter": "quarter|qtr|quartal",
     "month": "month|mo|mon|mm|mnth|monat|mois|mes|mês|mese",
     "week": "week|wk|iso week|woche|kw",
@@ -28,6 +30,10 @@ _PARTS = {
     "minute": "minute|min|mi|minuto",
     "second": "second|sec|ss",
 }
+_PART_SPELLINGS = {"quarter": ("-Q", 1), "week": ("-W", 2), "day of year": ("-", 3), "month": ("-", 2), "day": ("-", 2)}
+_PART_SPELLINGS |= {"hour": (" ", 2), "minute": (":", 2), "second": (":", 2)}
+_DATE_PARTS = (["month", "day"], ["day of year"], ["week"], ["month"], ["quarter"], [])  # What may follow a year.
+_PERIOD_DASH = re.compile(r"(?<=^\d\d:\d\d)[-–](?=\d\d?:\d\d$)|(?<=^\d:\d\d)[-–](?=\d\d?:\d\d$)")
 _EPOCH_UNITS = {1: "seconds", 10**3: "milliseconds", 10**6: "microseconds", 10**9: "nanoseconds"}
 
 
@@ -36,25 +42,21 @@ def find_time_columns(cells: Cells, ignored: list[str]) -> list[str]:
     columns = {name: text for name, text in cells.columns.items() if name not in ignored}
     parts = _parts(columns)
     written = [name for name, text in columns.items() if _mostly(_is_written_date, text)]
-    named = [name for name in columns if _TIME_NAME.fullmatch(words_of(name)) or name in parts.values()]
-    counted = [name for name in named if name != parts.get("year") and _is_number_date(columns[name], True)]
-    dates = sorted(written, key=lambda name: name not in named) + counted
-    dates = [name for name in dates if len(set(columns[name])) > 1] or dates
+    named = [
+        name for name in columns if _TIME_NAME.fullmatch(words_of(name)) or name in map(parts.get, ("month", "day"))
+    ]
+    dates = written or [name for name in named if _is_number_date(columns[name], name)]
     if dates:
-        # Of a date and a stamp that also has the time of day, the stamp tells rows apart.
-        names = [next((name for name in dates if _is_distinct([columns[name]]) and name in named), dates[0])]
+        # A date of printing is the same on every row; and of a date and a full stamp, the stamp tells rows apart.
+        rank = {name: (np.all(columns[name] == columns[name][0]), name not in named) for name in dates}
+        best = [name for name in dates if rank[name] == min(rank.values())]
+        timed = (name for name in best if _has_clock(columns[name]) and not _is_distinct([columns[best[0]]]))
+        names = [next(timed, best[0]) if len(best) > 1 else best[0]]
     elif "year" in parts:
-        finer = next(
-            (
-                keys
-                for keys in (["month", "day"], ["day of year"], ["week"], ["month"], ["quarter"])
-                if {*keys} <= {*parts}
-            ),
-            [],
-        )
+        finer = next(keys for keys in _DATE_PARTS if parts.keys() >= set(keys))
         names = [parts[key] for key in ("year", *finer)]
     else:
-        names = [name for name in list(columns)[:1] if _is_number_date(columns[name], False)]
+        names = [name for name in list(columns)[:1] if _is_number_date(columns[name], None)]
     if not names:
         raise ValueError(
             f"none of its columns ({listing(columns)}) was recognised as dates; if one is, name it with time= (--time)"
@@ -68,7 +70,7 @@ def numeric_time_columns(cells: Cells) -> list[str]:
     names = list(parts.values()) if {"year", "month"} <= parts.keys() else []
     for name, text in cells.columns.items():
         named = _TIME_NAME.fullmatch(words_of(name)) and words_of(name) != "data"
-        if (named or name == parts.get("year")) and (_is_sorted(text) or (named and _is_number_date(text, True))):
+        if (named or name == parts.get("year")) and (_is_sorted(text) or (named and _is_number_date(text, name))):
             names.append(name)
     return names
 
@@ -78,7 +80,10 @@ def read_time(cells: Cells, names: list[str], order: DateOrder | None) -> pd.Dat
     notes = cells.report.notes
     if len(names) == 1 and (index := _counted_time(cells.columns[names[0]], notes)) is not None:
         return index
-    stamps = _joined({name: cells.columns[name] for name in names})
+    columns = {name: cells.columns[name] for name in names}
+    stamps = _joined(columns)
+    if "year" in _parts(columns):
+        order = "ymd"
     try:
         return read_stamps(stamps, order, notes)
     except StampError as error:
@@ -99,6 +104,10 @@ def _is_written_date(cell: str) -> bool:
     return kind_of(cell) is Kind.TIME and is_stamp(cell)
 
 
+def _has_clock(text: Texts) -> bool:
+    return any(not re.fullmatch(r"[0:.]*Z?|12:[0:]+ ?AM", split_stamp(cell)[1]) for cell in _sample(text))
+
+
 def _is_distinct(columns: list[Texts]) -> bool:
     return len(set(zip(*columns, strict=True))) > 0.9 * len(columns[0])
 
@@ -115,12 +124,14 @@ def _is_sorted(text: Texts) -> bool:
     return numbers is not None and (numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing)
 
 
-def _is_number_date(text: Texts, named: bool) -> bool:
+def _is_number_date(text: Texts, name: str | None) -> bool:
     """Whether numbers are dates, such as 20240131 or Unix times. Without a name that says so they must be in order."""
     if not _mostly(lambda cell: kind_of(cell) is Kind.NUMBER, text):
         return False
     sample = np.array(_sample(text), dtype=object)
-    if named:
+    if name is not None:
+        if "dat" not in name.lower() and all(re.fullmatch(r"\d{5}(?:[.,]\d*)?", cell) for cell in sample):
+            return False  # Seconds on a stopwatch look like a spreadsheet's day numbers.
         return all(map(is_stamp, sample)) or _counted_time(sample, []) is not None
     is_unix = all(re.fullmatch(r"1\d{9}(?:\d{3})*(?:\.\d+)?", cell) for cell in sample)
     return (is_unix or all(cell.isdigit() and is_stamp(cell) for cell in sample)) and _is_sorted(text)
@@ -164,7 +175,7 @@ def _parts(columns: dict[str, Texts]) -> dict[str, str]:
     for name, text in columns.items():
         words = re.sub(r" (?:utc|lst|local)$", "", words_of(name))
         for part, pattern in _PARTS.items():
-            if re.fullmatch(pattern, words) and _mostly(lambda cell: _is_part(cell), text):
+            if re.fullmatch(pattern, words) and _mostly(_is_part, text):
                 parts.setdefault("minute" if words == "mm" and "hour" in parts else part, name)
     return parts
 
@@ -175,7 +186,7 @@ def _is_part(cell: str) -> bool:
 
 def _clock_columns(columns: dict[str, Texts], dates: list[str], parts: dict[str, str]) -> list[str]:
     """The columns with the time of day. Where each date has one row, "Hour" or "Time of peak" is a measurement."""
-    if _mostly(lambda cell: split_stamp(cell)[1].strip("0:. "), columns[dates[0]]):
+    if _has_clock(columns[dates[0]]):
         return []
     clocks = [name for name, text in columns.items() if name not in dates and _mostly(is_clock, text)]
     named = [name for name in clocks if _TIME_NAME.fullmatch(words_of(name)) or words_of(name) == "hour"]
@@ -193,43 +204,35 @@ def _joined(columns: dict[str, Texts]) -> Texts:
     if len(columns) > 2 and not parts and all(_mostly(_is_part, text) for text in columns.values()):
         parts = dict(zip(("year", "month", "day", "hour", "minute", "second"), columns, strict=False))
     others = [name for name in columns if name not in parts.values()]
-    text = {
-        part: _each(columns[name], lambda cell: re.sub(r"^[QqWwMm](?=\d)|\.0+$", "", cell))
-        for part, name in parts.items()
-    }
+    text = {part: _each(columns[name], _bare_part) for part, name in parts.items()}
     if "year" in text:
-        stamps = _each(text["year"], lambda year: year)
-        for part, prefix, width in (
-            ("quarter", "-Q", 1),
-            ("week", "-W", 2),
-            ("day of year", "-", 3),
-            ("month", "-", 2),
-            ("day", "-", 2),
-        ):
-            if part in text:
-                stamps = stamps + _each(text[part], lambda cell, prefix=prefix, width=width: prefix + cell.zfill(width))
+        stamps = text["year"]
     elif others:
         stamps = _each(columns[others.pop(0)], lambda cell: split_stamp(cell)[0])
     else:
         raise ValueError(f"the columns {listing(columns)} hold no year; name the date with {option('time', 'COLUMN')}")
-    if "hour" in text:
-        # 930 is half past nine, and in such a column 30 is half past midnight.
-        longest = max(map(len, text["hour"]))
-        stamps = stamps + _each(text["hour"], lambda cell: " " + _clock(cell, longest, "minute" in text))
-        for part in ("minute", "second"):
-            if part in text:
-                stamps = stamps + _each(text[part], lambda cell: ":" + cell.zfill(2))
+    for part, (prefix, width) in _PART_SPELLINGS.items():
+        if part == "hour" and part in text:
+            spell = partial(_clock, longest=max(map(len, text[part])), has_minutes="minute" in text)
+            stamps = stamps + prefix + _each(text[part], spell)
+        elif part in text:
+            stamps = stamps + prefix + _each(text[part], methodcaller("zfill", width))
     for name in others:
-        stamps = stamps + _each(columns[name], lambda cell: " " + re.sub(r"(?<=:\d\d)[-–](?=\d\d?:\d\d$)", " - ", cell))
+        stamps = stamps + " " + _each(columns[name], partial(_PERIOD_DASH.sub, " - "))
     return stamps
 
 
+def _bare_part(cell: str) -> str:
+    return re.sub(r"^[QqWwMm](?=\d)|\.0+$", "", cell)
+
+
 def _clock(digits: str, longest: int, has_minutes: bool) -> str:
+    """An hour, or hours and minutes: 930 is half past nine, and in such a column 30 is half past midnight."""
     digits = digits.zfill(longest + longest % 2)
     return ":".join(re.findall("..?", digits)) + (":00" if longest <= 2 and not has_minutes else "")
 
 
-def _each(text: Texts, change: Callable[..., str]) -> Texts:
+def _each(text: Texts, change: Callable[[str], str]) -> Texts:
     """Apply `change` to every cell, without its padding, once for each distinct one."""
     codes, distinct = pd.factorize(text)
     return np.array([change(cell.strip()) for cell in distinct], dtype=object)[codes]
