@@ -53,6 +53,7 @@ def column(file, cells, separator=";", **options):
         "x,y\n[mm],\n" + BODY,
         "x,y\n---,---\n" + BODY,
         "x,y\n-,-\n" + BODY,
+        "x,y\n# 7,8\n" + BODY + "# 9,10\n",
         "x,y\n1.5,20\n\n \n-2.25,30\n# restarted\n3,45\n\n\n",
         "x,y\n1.5,20\nx,y\n-2.25,30\n\ufeffx,y\n3,45\n",
         "x,y\n" + BODY + "Total,95\n",
@@ -112,6 +113,9 @@ def test_zip_and_the_size_limit(tmp_path, monkeypatch):
         ("x,y\n1,2\n,\n3,4\n,\n", ["x", "y"], 3),
         ("film,x\nAlien,1\n,\nTotal Recall,2\n", ["x"], 2),
         ("Station,Jena\nn,T(°C)\n1,2\n", ["n", "T(°C)"], 1),
+        ("Heights, by name\nname,x\nAnn,1\n", ["x"], 1),
+        ("# x y\n1 2\n3 4\n", ["x", "y"], 2),
+        ("#,name,x\n1,Ann,5\n2,Bob,4\n", ["x"], 2),
         ("name,x\nAnn,1\nBob,\n", ["x"], 2),
     ],
 )
@@ -179,6 +183,7 @@ def test_one_mark_before_three_digits_is_settled_by_evidence_or_asked(file, mark
     [
         ("", "empty"),
         ("x,y\n", "no rows"),
+        (";", "no rows"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\x81", "text file"),
         ('[{"x": 1}]', "JSON"),
         ("x,y\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
@@ -238,6 +243,11 @@ def test_missing_codes_are_told_from_data(file, data, value, count, is_code):
     cells = [value] * count + data.round(1).tolist()
     assert_array_equal(column(file, cells), [NAN] * count + cells[count:] if is_code else cells)
     assert_array_equal(column(file, cells, keep=value), cells)
+
+
+def test_a_very_wide_table(file):
+    values = RNG.normal(size=(2, 7000))
+    assert_array_equal(read_table(file(pd.DataFrame(values).add_prefix("x").to_csv(index=False))).frame, values)
 
 
 def test_find_column():

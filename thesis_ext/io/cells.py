@@ -99,7 +99,7 @@ def read_cells(path: StrPath, options: TableOptions, keep_empty_rows: bool) -> C
 
 
 def _lines(text: str) -> Iterator[str]:
-    return (match[0] for match in re.finditer(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+", text))
+    return (match[0] for match in re.finditer(r"[^\r\n]*(?:\r?\r?\n|\r)|[^\r\n]+", text))
 
 
 def _sample(text: str, header_line: int) -> list[str]:
@@ -171,7 +171,7 @@ def _interruptions(rows: _Rows, body: NDArray[np.intp], layout: Layout) -> tuple
         elif header and cell == header[0] and [other.strip() for other in rows[row][1:]] == header[1:]:
             headers.append(row)
         elif cell[:1] == "#" and not is_missing(cell) and (is_comment(rows[row]) or len(rows[row]) == 1):
-            remarks += [] if layout.is_data(rows[row]) else [row]
+            remarks += [row] if 0 in layout.kinds or not layout.is_data(rows[row]) else []
     return empty, remarks, headers
 
 
@@ -205,7 +205,7 @@ def _columns(rows: _Rows, body: NDArray[np.intp], layout: Layout, report: Report
     """The columns by name, after checking that the rows fit them."""
     widths = rows.widths[body]
     names = [] if layout.header is None else [" ".join(name.split()) for name in rows[layout.header]]
-    if names and is_comment(names[:1]) and names[0] != "#":
+    if names and is_comment(names[:1]):
         names[0] = names[0].lstrip("# ")
     width = len(names) or int(np.bincount(widths).argmax())
     for row in body[(widths != width) if report.separator == " " else (widths > width)]:

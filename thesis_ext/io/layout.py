@@ -16,10 +16,12 @@ from thesis_ext.io.stamps import is_clock, is_stamp
 ONE_COLUMN = "\x1f"  # A separator that no file uses.
 _SEPARATORS = ("\t", ";", "|", ",", " ", ONE_COLUMN)
 _UNIT = re.compile(
-    r"[(\[].*[)\]]|[^\s(\[]{0,3}[°%µ²³^$€£]\S{0,5}|\w{1,4}/\w{1,4}|(?:yy|dd|mm|hh)[-/.: ymdhs]+|deg.{0,8}|units?|-|ts|utc"
+    r"[(\[].*[)\]]|[^\s(\[]{0,3}[°%µ²³^$€£]\S{0,5}|\w{1,4}/\w{1,4}"
+    r"|(?:yy|dd|mm|hh)[-/.: ymdhs]+|deg.{0,8}|units?|-|ts|utc"
     r"|[kmg]?(?:wh?|v|g|m|pa|hz|l|s)|hpa|m?bar|pp[mb]|[acfk]|cm|in|ft|mph|psi|rpm|usd|eur|percent|avg|min|max|smp|tot",
     re.IGNORECASE,
 )
+_BAD_VALUE = re.compile(r"[<>~?]\s*\d|(?:err(?:or)?|fail(?:ed)?|fault|bad)$", re.IGNORECASE)
 _TIME_NAME = re.compile(r"\s*(?:date|time|date.?time|timestamp|datum|#?yy)\s*", re.IGNORECASE)
 
 
@@ -57,25 +59,27 @@ def kind_of(cell: str) -> Kind:
 
 
 def is_comment(row: Sequence[str]) -> bool:
-    """Whether the row is a remark that begins with #, unlike "#N/A" or an order number "#12"."""
-    return bool(row) and re.match(r"#(?:\s|#|$)", row[0]) is not None
+    """Whether the row is a remark that begins with #, unlike "#N/A", an order number "#12" or a column named "#"."""
+    return bool(row) and re.match(r"#[\s#]|#$", row[0]) is not None and (row[0] != "#" or not any(row[1:]))
 
 
 def split_rows(lines: Iterable[str], separator: str, padded: bool = False) -> Any:
     """A `csv.reader`. With `padded`, spaces after a separator are dropped, so that a quote may follow them."""
     if separator == " ":
-        lines = (line.strip(" \r\n") + "\n" for line in lines)
+        # "# x y" is the header x, y behind a remark sign, so that sign stays with the first cell.
+        lines = (re.sub(r"^# +", "#\t", line.strip(" \r\n")) + "\n" for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=padded or separator == " ")
 
 
 def find_separator(lines: list[str]) -> str:
     """The separator that frees a number or a time in most lines. Of rivals, the one rarest inside cells wins."""
-    lines = [line for line in lines if line.strip() and not is_comment([line])]
+    lines = [line[:4000] for line in lines if line.strip() and not is_comment([line])]
     if lines and (match := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
         return match[1]
     scores = {}
     for separator in _SEPARATORS:
-        rows = (row for row in split_rows(lines, separator) if len(row) > 1 or separator == ONE_COLUMN)
+        rows = [row for line in lines for row in split_rows([line], separator)]
+        rows = [row for row in rows if len(row) > 1 or separator == ONE_COLUMN]
         scores[separator] = sum(any(kind_of(cell) in (Kind.NUMBER, Kind.TIME) for cell in row) for row in rows)
     best = max(scores.values())
     if not best:
@@ -93,6 +97,8 @@ def find_layout(rows: list[list[str]], header: int | None, headless: bool) -> La
     """Find the header and the data among the first rows, unless `header` gives its row or `headless` denies it."""
     body = Layout(None, 0, _value_columns(rows[0 if header is None else header + 1 :]))
     filled = [n for n, row in enumerate(rows) if any(cell.strip() for cell in row)]
+    if not filled:
+        raise ValueError("it has no rows of data")
     if not body.kinds:
         header = filled[0] if header is None and not headless else header
         return Layout(header, 0 if header is None else header + 1, {})
@@ -145,12 +151,10 @@ def _last_table(rows: list[list[str]], filled: list[int], data: list[int], body:
         if 2 * len(before) > len(data):
             break
         if before and _is_names(rows[n], body) and _extent(rows[n]) > max(body.kinds) and rows[n] not in rows[:n]:
-            apart = (len(before) < 4 and not _extent(rows[n - 1])) or all(
-                _extent(rows[m]) != _extent(rows[n]) for m in before
-            )
-            first = min(body.kinds)
-            labelled = first == 0 and all(kind_of(rows[m][first]) is Kind.TEXT for m in before)
-            if apart or labelled:
+            after_blank = len(before) < 4 and not _extent(rows[n - 1])
+            other_width = all(_extent(rows[m]) != _extent(rows[n]) for m in before)
+            labelled = 0 in body.kinds and all(kind_of(rows[m][0]) is Kind.TEXT for m in before)
+            if after_blank or other_width or labelled:
                 top = n
     return top
 
@@ -158,7 +162,12 @@ def _last_table(rows: list[list[str]], filled: list[int], data: list[int], body:
 def _header_among(rows: list[list[str]], above: list[int], body: Layout) -> int | None:
     """The lowest row of names that is not a row of units under another."""
     wide = [n for n in above if _extent(rows[n]) > min(1, max(body.kinds)) and not _is_valueless(rows[n], body)]
-    wide = [n for n in wide if not is_comment(rows[n]) or _extent(rows[n]) == max(body.kinds) + 1]
+    full = [n for n in wide if _extent(rows[n]) > max(body.kinds)]
+    remarks = [n for n in full if is_comment(rows[n])]
+    if remarks and remarks == full:  # NumPy, among others, writes the header as a remark.
+        wide = [n for n in remarks if _is_names(rows[n], body) and _extent(rows[n]) == max(body.kinds) + 1]
+    else:
+        wide = [n for n in wide if not is_comment(rows[n])]
     while len(wide) > 1 and _is_under_names(rows[wide[-1]], rows[wide[-2]], wide[-1] - wide[-2] == 1, body):
         wide.pop()
     return wide[-1] if wide else None
@@ -168,12 +177,10 @@ def _is_under_names(row: list[str], upper: list[str], adjacent: bool, body: Layo
     """Whether a row of text belongs under `upper`, as its units or as data in which every value is bad."""
     if is_comment(row) or is_comment(upper) or _extent(upper) < _extent(row):
         return False
-    if any(map(_TIME_NAME.fullmatch, upper)) and not any(map(_TIME_NAME.fullmatch, row)):
+    if adjacent and any(map(_TIME_NAME.fullmatch, upper)) and not any(map(_TIME_NAME.fullmatch, row)):
         return Kind.TIME not in map(kind_of, upper) and Kind.NUMBER not in map(kind_of, upper)
-    words = {row[column].strip() for column in body.kinds if column < len(row)}
-    bad_data = (
-        adjacent and len(words) == 1 and _extent(upper) == _extent(row) > 1 and Kind.TIME not in body.kinds.values()
-    )
+    values = [row[column].strip() for column in body.kinds if column < len(row)]
+    bad_data = adjacent and _extent(upper) == _extent(row) > 1 and all(map(_BAD_VALUE.match, values))
     return bad_data or _is_subheading(row, body)
 
 

@@ -49,7 +49,7 @@ _ZONES |= {"aest": 10, "aedt": 11, "nzst": 12, "nzdt": 13}
 _ORDER_NAMES = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
 _STAMP = re.compile(
     r"(\d{4}-\d\d-\d\d(?=[T _]|$)|\d{8}(?=[T :_]|(?:\d\d)*$)"
-    r"|.*?(?=(?:[T\s,_]+(?:at )?|(?<=\d{4}):)\d\d?(?:[:.h]\d\d|\s*[ap]\.?m))|.*)"
+    r"|\D*\d.*?(?=(?:[T\s,_]+(?:at )?|(?<=\d{4}):)\d\d?(?:[:.h]\d\d|\s*[ap]\.?m))|.*)"
     r"[T\s,_:]*(?:at )?(.*)",
     re.IGNORECASE | re.DOTALL,
 )
@@ -141,15 +141,16 @@ def _read_dates(
     """Read distinct dates in the one order of day, month and year that fits them all."""
     orders = [order] if order else get_args(DateOrder)
     readings = {name: np.array([_read_date(date, name) for date in dates], dtype="datetime64[D]") for name in orders}
+    # 31/01/20 could be 20 January 2031. That order is rare, so it is dropped if another gives tidier dates.
+    rivals = [days for name, days in readings.items() if name != "ymd" and np.isnat(days).mean() < 0.2]
+    if rivals and not order and _disorder(readings["ymd"]) > min(map(_disorder, rivals)):
+        del readings["ymd"]
     fits = {name: days for name, days in readings.items() if not np.isnat(days).any()}
     if not fits:
         best = min(readings, key=lambda name: np.isnat(readings[name]).sum())
         bad = np.isnat(readings[best]).argmax()
         misfit = f"is not {_ORDER_NAMES[best]}, as {'date_order (--date-order) says' if order else 'other rows are'}"
         raise StampError(np.argmax(date_of == bad).item(), misfit if is_stamp(dates[bad]) else "is not a date")
-    # 31/01/20 could be 20 January 2031, but read in a wrong order, neighbouring days scatter over decades.
-    if len(fits) > 1 and "ymd" in fits and np.ptp(fits["ymd"]) > min(np.ptp(days) for days in fits.values()):
-        del fits["ymd"]
     (name, days), *others = fits.items()
     for other, rival in others:
         if (rival != days).any():
@@ -166,6 +167,13 @@ def _read_dates(
         _check_short_years(dates, days)
         notes.append(f"two-digit years were read as {days.min().item().year} to {days.max().item().year}")
     return days
+
+
+def _disorder(days: NDArray[np.datetime64]) -> tuple[bool, float]:
+    """Whether the dates are out of order, and the days they span."""
+    numbers = days[~np.isnat(days)].astype(np.int64)
+    steps = np.diff(numbers)
+    return bool((steps > 0).any() and (steps < 0).any()), float(np.ptp(numbers)) if len(numbers) else 0.0
 
 
 def _check_short_years(dates: list[str], days: NDArray[np.datetime64]) -> None:

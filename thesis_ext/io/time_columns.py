@@ -130,7 +130,8 @@ def _is_number_date(text: Texts, name: str | None) -> bool:
         return False
     sample = np.array(_sample(text), dtype=object)
     if name is not None:
-        if "dat" not in name.lower() and all(re.fullmatch(r"\d{5}(?:[.,]\d*)?", cell) for cell in sample):
+        serial = all(re.fullmatch(r"\d{5}(?:[.,]\d*)?", cell) for cell in sample)
+        if serial and not re.search("dat|stamp|fecha", name, re.IGNORECASE):
             return False  # Seconds on a stopwatch look like a spreadsheet's day numbers.
         return all(map(is_stamp, sample)) or _counted_time(sample, []) is not None
     is_unix = all(re.fullmatch(r"1\d{9}(?:\d{3})*(?:\.\d+)?", cell) for cell in sample)
