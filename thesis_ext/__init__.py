@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import bounds as bounds
     from .bottleneck import CausalIB as CausalIB
+    from .forecasting import Forecaster as Forecaster
     from .io.series import read_series as read_series
     from .surface.model import SurfaceModel as SurfaceModel
     from .surface.training import fit_surface as fit_surface

@@ -7,6 +7,7 @@ import sys
 
 import typer
 
+from thesis_ext.cli.forecast import forecast
 from thesis_ext.cli.reproduce import reproduce
 
 app = typer.Typer(
@@ -15,6 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(forecast)
 app.command()(reproduce)
 
 

@@ -1,0 +1,124 @@
+"""`thesis-ext forecast`: forecast one column of a file."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from thesis_ext.cli.table_options import series_options
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from thesis_ext.forecasting import Forecaster, Scores
+
+Say = Callable[[str], None]
+_TRAINING = "Training"
+
+
+@series_options
+def forecast(
+    file: Annotated[Path, typer.Argument(help="A table with times and numbers, such as a CSV file.")],
+    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to forecast.")] = None,
+    horizon: Annotated[int | None, typer.Option(metavar="STEPS", help="How many steps to forecast.")] = None,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The output folder.")] = Path("forecast"),
+    model: Annotated[
+        Path | None, typer.Option(help="Forecast with this saved model, or the one in this folder, without training.")
+    ] = None,
+    level: Annotated[
+        float | None, typer.Option(help="The intervals' coverage.", show_default="0.9", rich_help_panel=_TRAINING)
+    ] = None,
+    beta: Annotated[
+        float | None, typer.Option(help="The weight of the KL term.", show_default="chosen", rich_help_panel=_TRAINING)
+    ] = None,
+    beta_sweep: Annotated[
+        bool, typer.Option("--beta-sweep", help="Try six βs, and plot how they fare.", rich_help_panel=_TRAINING)
+    ] = False,
+    seed: Annotated[
+        int | None, typer.Option(help="Seeds the training.", show_default="0", rich_help_panel=_TRAINING)
+    ] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.", rich_help_panel=_TRAINING)] = "cpu",
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Forecast a column with intervals, and backtest the forecast beside simple baselines.
+
+    Writes forecast.csv, report.json, forecast.png and model.safetensors.
+    """
+    if model is None and (target is None or horizon is None):
+        raise ValueError("give --target COLUMN and --horizon STEPS, or a saved --model")
+    if beta_sweep and beta is not None:
+        raise ValueError("--beta and --beta-sweep exclude each other; give one of them")
+    if model is not None and (beta_sweep or beta is not None or seed is not None):
+        raise ValueError("--beta, --beta-sweep and --seed are for training, and --model does not train")
+    from thesis_ext._distributed import torchrun_world
+    from thesis_ext.experiments.harness import usable_device
+    from thesis_ext.forecasting import SWEEP_BETAS, Forecaster, outputs
+    from thesis_ext.io.columns import find_column
+    from thesis_ext.io.series import load_series
+
+    outputs.check_folder(out, file)
+    with torchrun_world() as world:
+        say: Say = typer.echo if world.leads else lambda line: None
+        if model is None:
+            assert target is not None and horizon is not None
+            betas = SWEEP_BETAS if beta_sweep else beta
+            options: dict[str, Any] = {
+                "beta": betas,
+                "device": usable_device(device),
+                "distributed": world.size > 1,
+                "progress": True,
+            }
+            forecaster = Forecaster(target, horizon, 0.9 if level is None else level, seed or 0, **options)
+        else:
+            forecaster = Forecaster.load(model / outputs.MODEL if model.is_dir() else model)
+            _check_agreement(forecaster, target=target, horizon=horizon, level=level)
+        frame, report = load_series(file, **reading)
+        say(str(report))
+        find_column(frame.columns, forecaster.target, report.left_out)
+        scores = _train(forecaster, frame, say) if model is None else _score_saved(forecaster, frame, say)
+        future = forecaster.predict(frame)
+    if world.leads:
+        names = outputs.write_outputs(
+            out, forecaster, frame, future, scores, report.as_dict(), model is None, beta_sweep
+        )
+        _print_forecast(forecaster, frame, future)
+        typer.echo(f"\nWrote {', '.join(names)} to {out}")
+
+
+def _check_agreement(forecaster: "Forecaster", **given: object) -> None:
+    from thesis_ext.io.columns import fold
+
+    for name, value in given.items():
+        if value is not None and fold(value) != fold(saved := getattr(forecaster, name)):
+            raise ValueError(f"the saved model's {name} is {saved!r}, not {value!r}; train a new one without --model")
+
+
+def _train(forecaster: "Forecaster", frame: "pd.DataFrame", say: Say) -> "Scores":
+    say("\nBacktesting: fitting on the earlier rows, and forecasting the latest ...")
+    scores = forecaster.backtest_scores(frame)
+    say(str(scores))
+    say("\nFitting on all rows ...")
+    forecaster.fit(frame)
+    return scores
+
+
+def _score_saved(forecaster: "Forecaster", frame: "pd.DataFrame", say: Say) -> "Scores | None":
+    from thesis_ext.forecasting import NothingToScore
+
+    try:
+        scores = forecaster.evaluate(frame)
+    except NothingToScore as reason:
+        say(f"\nNo backtest: {reason}.\n")
+        return None
+    say(f"\nBacktest on the rows that are newer than the model:\n{scores}\n")
+    return scores
+
+
+def _print_forecast(forecaster: "Forecaster", frame: "pd.DataFrame", future: "pd.DataFrame") -> None:
+    typer.echo(forecaster.describe())
+    if future.index[0] <= frame.index[-1]:
+        typer.echo("The target is empty in the file's last rows, so the forecast starts after its last value.")
+    typer.echo(f"\nForecast, with {100 * forecaster.level:g}% intervals:")
+    typer.echo(future.rename_axis(None).to_string(max_rows=12, float_format="{:.6g}".format))

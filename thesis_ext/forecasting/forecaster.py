@@ -1,0 +1,222 @@
+"""`Forecaster`: checks its arguments, then fits, forecasts, backtests and saves."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from thesis_ext._distributed import World
+from thesis_ext.io.atomic import StrPath
+from thesis_ext.io.model_file import load_model, save_model
+from thesis_ext.io.step import infer_step
+
+from .fitting import check_rows, fit_model
+from .frames import Frame, History, read_history
+from .grid import WINDOW, build_grid
+from .layout import rows_needed
+from .learning import Effort
+from .model import MODEL, Model
+from .scores import Scores, score_model
+
+DEFAULT_BETAS = (0.01, 0.1, 1.0)
+SWEEP_BETAS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
+MOST_HORIZON = 2000
+_KIND = "forecaster"
+_LEAST_SCORED_ROWS = 4
+
+
+class Forecaster:
+    """Forecasts the next `horizon` values of one column, with intervals, from its past, the other numeric columns and
+    the calendar.
+
+    The forecast is a ridge regression, corrected by a `CausalIB` as far as validation rows bear the correction out.
+    Frames need times, in their index or in one column. Rows may come in any order, and have gaps and missing values.
+
+    Args:
+        target: The column to forecast, in any letter case.
+        horizon: How many steps to forecast, from 1 to 2,000.
+        level: The share of values that the intervals should hold.
+        random_state: Seeds the training. Equal seeds give equal results, for equal numbers of threads.
+        beta: The weight of the KL term, or several to choose from. By default 0.01, 0.1 and 1 are tried.
+        max_steps: The most training steps for each β. Training usually stops well before.
+        device: Where to train. Forecasts are always made on the CPU.
+        distributed: Share each batch among the processes of the default torch.distributed group. Each must fit the
+            same frame, and each ends with the same model.
+        progress: Whether to draw progress bars, in terminals and notebooks.
+
+    Attributes:
+        report_: After a fit, plain values that say what was read, what was chosen, and how each β fared.
+    """
+
+    report_: dict[str, Any]
+
+    def __init__(
+        self,
+        target: str,
+        horizon: int,
+        level: float = 0.9,
+        random_state: int = 0,
+        *,
+        beta: float | Sequence[float] | None = None,
+        max_steps: int = 3000,
+        device: str | torch.device = "cpu",
+        distributed: bool = False,
+        progress: bool = False,
+    ) -> None:
+        if not (isinstance(level, numbers.Real) and 0 < level < 1):
+            raise ValueError(f"level must lie between 0 and 1, as 0.9 does for 90% intervals, got {level!r}")
+        self.target, self.level = target, float(level)
+        self.horizon = _whole_number("horizon", horizon, 1, MOST_HORIZON)
+        self.random_state = _whole_number("random_state", random_state, 0, 2**32 - 1)
+        self.max_steps = _whole_number("max_steps", max_steps, 1, 10**7)
+        self.beta: float | list[float] | None = None if beta is None else np.asarray(beta, np.float64).tolist()
+        if not self._betas() or not all(0 <= each < math.inf for each in self._betas()):
+            raise ValueError(f"beta must be one or more finite numbers, none negative, got {beta!r}")
+        self.device, self.distributed, self.progress = torch.device(device), distributed, progress
+        self._model: Model | None = None
+
+    def fit(self, frame: Frame) -> Self:
+        """Learn from `frame`, holding out its last fifth to stop training, choose β and calibrate the intervals.
+
+        Raises:
+            ValueError: If the target is absent or not numeric, has fewer than 2·horizon + 16 values, or has very
+                uneven times; or if `beta` is one number, and the code collapses under it.
+        """
+        return self._fit(read_history(frame, self.target))
+
+    def predict(self, frame: Frame) -> pd.DataFrame:
+        """Forecast the `horizon` steps after the target's last value in `frame`, without training.
+
+        Returns:
+            Columns mean, lower and upper, in the target's units, indexed by time in the frame's zone.
+
+        Raises:
+            ValueError: If `frame` lacks a column that the fit used, has another step, or is too short.
+        """
+        model, history = self._fitted(), self._read_newer(frame)
+        grid = build_grid(history, model.layout)
+        band = model.bands(grid, grid.known[-1:])[MODEL]
+        times = model.layout.step.after(history.index[-1], model.layout.horizon).rename(history.index.name)
+        return pd.DataFrame({name: values[0] for name, values in band._asdict().items()}, times)
+
+    def evaluate(self, frame: Frame) -> Scores:
+        """Score this fitted model and its baselines on the rows of `frame` that are later than all it was fitted on.
+
+        Raises `NothingToScore`, a ValueError, if there are none.
+        """
+        model, history = self._fitted(), self._read_newer(frame)
+        first = history.known[min(self._rows_to_forecast(), len(history.known)) - 1]
+        return score_model(model, history, max(history.as_time(self.report_["end"]), first))
+
+    def backtest(self, frame: Frame, start: pd.Timestamp | str | None = None) -> pd.DataFrame:
+        """Fit a clone on the rows before `start`, and score its forecasts of the rest, made from every row in turn.
+
+        By default the last fifth is scored. This forecaster need not be fitted, and is not changed.
+
+        Returns:
+            A row for "model" and for each baseline; columns mae, mse and coverage. `backtest_scores` tells more.
+        """
+        return self.backtest_scores(frame, start).summary
+
+    def backtest_scores(self, frame: Frame, start: pd.Timestamp | str | None = None) -> Scores:
+        """`backtest`, with the scores of each lead and a verdict."""
+        history = read_history(frame, self.target)
+        known, needed = history.known, rows_needed(self.horizon)
+        if start is None:
+            check_rows(history, needed + _LEAST_SCORED_ROWS, f"backtesting a forecast of {self.horizon:,} steps")
+            rows = max(len(known) - max(len(known) // 5, self.horizon), needed)
+        else:
+            rows = int(known.searchsorted(history.as_time(start)))
+            if not needed <= rows < len(known):
+                raise ValueError(
+                    f"start must leave at least {needed:,} rows to fit on and one to score, but {start} leaves "
+                    f"{rows:,} and {len(known) - rows:,}"
+                )
+        clone = Forecaster(**self._settings(), device=self.device, distributed=self.distributed, progress=self.progress)
+        clone._fit(history.between(known[0], known[rows - 1]))
+        return score_model(clone._fitted(), history, known[rows - 1])
+
+    def describe(self) -> str:
+        """One sentence that says what the fitted forecast consists of, and why."""
+        model, report = self._fitted(), self.report_
+        if report["network_weight"]:
+            return (
+                f"The forecast is the ridge forecast plus {report['network_weight']:.0%} of the network's correction "
+                f"(β = {report['beta']:g})."
+            )
+        if all(trial["collapsed"] for trial in report["trials"]):
+            why = "the network's code collapsed at every β tried, so it learned nothing from its inputs"
+        else:
+            why = "the network did not reliably improve on it in validation"
+        return f"The forecast is the {model.basis} baseline's: {why}."
+
+    def save(self, path: StrPath) -> None:
+        """Write the fitted model atomically, as safetensors with plain settings."""
+        tensors, model = self._fitted().to_parts()
+        save_model(path, _KIND, tensors, {"forecaster": self._settings(), "model": model, "report": self.report_})
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read a file that `save` wrote. Raises ValueError if it is damaged or holds another kind of model."""
+        tensors, settings = load_model(path, _KIND)
+        try:
+            forecaster = cls(**settings["forecaster"])
+            forecaster._model, forecaster.report_ = Model.from_parts(tensors, settings["model"]), settings["report"]
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise ValueError(f"the forecaster in {path} is damaged ({error!r})") from error
+        return forecaster
+
+    def __repr__(self) -> str:
+        return f"Forecaster(target={self.target!r}, horizon={self.horizon}, level={self.level})"
+
+    def _fit(self, history: History) -> Self:
+        world = World.of(self.distributed)
+        if len(set(world.gather((len(history.known), history.known[-1])))) > 1:
+            raise ValueError("with distributed=True, every process must be given the same frame")
+        progress = self.progress and world.leads
+        effort = Effort(self._betas(), self.max_steps, self.random_state, self.device, world, progress)
+        model, report = fit_model(history, self.horizon, self.level, effort)
+        if isinstance(self.beta, float) and (trial := report["trials"][0])["collapsed"]:
+            raise ValueError(
+                f"β = {self.beta:g} collapses the code: it carries {trial['kl']:.3f} nats a step, so the network "
+                "ignores its inputs; give a smaller beta, or none, to have one chosen"
+            )
+        self._model, self.report_ = model, report
+        return self
+
+    def _betas(self) -> Sequence[float]:
+        return DEFAULT_BETAS if self.beta is None else np.ravel(self.beta).tolist()
+
+    def _settings(self) -> dict[str, Any]:
+        names = "horizon", "level", "random_state", "beta", "max_steps"
+        return {"target": str(self.target)} | {name: getattr(self, name) for name in names}
+
+    def _fitted(self) -> Model:
+        if self._model is None:
+            raise ValueError("this Forecaster is not fitted; call fit first, or read a saved one with Forecaster.load")
+        return self._model
+
+    def _rows_to_forecast(self) -> int:
+        """A whole season, and the network's window. What the model reads from further back is filled in."""
+        model = self._fitted()
+        return max(min(model.layout.reach, WINDOW), model.ridge.repeat.season + 1)
+
+    def _read_newer(self, frame: Frame) -> History:
+        layout = self._fitted().layout
+        history = read_history(frame, layout.columns[0])
+        check_rows(history, self._rows_to_forecast(), "a forecast with this model")
+        latest = history.known[-max(layout.reach, WINDOW) :]
+        distances = layout.step.distances(latest)
+        if np.median(distances) < 0.8 or (distances.min() > 1.2 and infer_step(latest) != layout.step):
+            raise ValueError(f"the model's step is {layout.step}, but these rows are {infer_step(latest)} apart")
+        return history
+
+
+def _whole_number(name: str, value: int, least: int, most: int) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= value <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}")
+    return int(value)

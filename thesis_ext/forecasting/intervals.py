@@ -1,0 +1,39 @@
+"""Calibrating prediction intervals on errors that the model was not fitted to."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from .layout import Floats
+
+
+def mean_size(errors: NDArray[np.floating]) -> Floats:
+    """The mean absolute error of each lead, skipping NaN. A lead with no error to go by takes its neighbours'."""
+    counts = np.sum(~np.isnan(errors), axis=0)
+    seen = np.flatnonzero(counts)
+    if not len(seen):
+        return np.ones(len(counts))
+    sums = np.nansum(np.abs(errors), axis=0, dtype=np.float64)
+    return np.interp(np.arange(len(counts)), seen, sums[seen] / counts[seen])
+
+
+def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) -> Floats:
+    """For each lead, the size that a share `level` of new errors stay within, (horizon,).
+
+    Errors from neighbouring origins overlap, so there are far fewer independent ones than there seem to be. With few,
+    all leads share one quantile, and it is widened as Student's t widens a normal one.
+
+    Args:
+        held_out: (any, horizon) errors on validation rows, NaN where the target has no value.
+        fitted: (any, horizon) errors on training rows. They only help to tell how errors grow with the lead.
+        origins: How many validation origins `held_out` was drawn from.
+        level: The coverage wanted.
+    """
+    growth = mean_size(np.concatenate([fitted, held_out]))
+    sizes = np.abs(held_out) / np.where(growth > 0, growth, 1.0)
+    pooled = np.nanquantile(sizes, level)
+    own = np.nanquantile(np.where(np.isnan(sizes).all(axis=0), pooled, sizes), level, axis=0)
+    independent = max(2 * origins / (held_out.shape[1] + 1), 3)
+    share = independent / (independent + 100)
+    caution = stats.t.ppf(0.5 + level / 2, independent) / stats.norm.ppf(0.5 + level / 2)
+    return growth * (share * own + (1 - share) * pooled) * caution

@@ -1,0 +1,97 @@
+"""Everything that a fit learns, how it forecasts, and its form in a model file."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thesis_ext.bottleneck import CausalIB
+
+from .correction import Correction
+from .grid import Grid
+from .layout import Floats, Ints, Layout
+from .repeats import Repeat
+from .ridge import Ridge
+
+MODEL, LAST_VALUE, SEASONAL, RIDGE = METHODS = ("model", "last value", "seasonal", "ridge")
+
+
+class Band(NamedTuple):
+    """Forecasts and their intervals in the target's units, each (origins, horizon)."""
+
+    mean: Floats
+    lower: Floats
+    upper: Floats
+
+
+@dataclass(frozen=True)
+class Model:
+    """The forecaster's parts, which are also its baselines."""
+
+    layout: Layout
+    seasonal: Repeat
+    ridge: Ridge
+    correction: Correction | None
+    basis: str  # The baseline that the model is built on.
+    half_widths: dict[str, Floats]  # For each method, (horizon,), as multiples of the spread from `raw_forecasts`.
+
+    def raw_forecasts(self, grid: Grid, origins: Ints) -> dict[str, tuple[Floats, Floats]]:
+        """Each method's scaled forecast, and the spread that its errors are proportional to."""
+        leads = np.arange(1, self.layout.horizon + 1)
+        spread = grid.volatility[origins, None]
+        parts = {LAST_VALUE: Repeat(), SEASONAL: self.seasonal, RIDGE: self.ridge}
+        means = {name: part.forecast(grid, origins, leads) for name, part in parts.items()}  # type: ignore[attr-defined]
+        change, width = self.correction.forecast(grid, self.ridge, origins) if self.correction else (0.0, 1.0)
+        return {MODEL: (means[self.basis] + change, spread * width)} | {name: (means[name], spread) for name in means}
+
+    def bands(self, grid: Grid, origins: Ints) -> dict[str, Band]:
+        """Each method's forecasts. Those of a count or an amount stop at zero, until it is seen to go below."""
+        centre, scale = self.layout.centres[0], self.layout.scales[0]
+        negative = np.fmin.accumulate(grid.target)[origins, None] < -centre / scale
+        floor = np.where(self.layout.floored & ~negative, 0.0, -np.inf)
+        bands = {}
+        for name, (mean, spread) in self.raw_forecasts(grid, origins).items():
+            half = spread * self.half_widths[name]
+            bands[name] = Band(*(np.maximum(centre + scale * each, floor) for each in (mean, mean - half, mean + half)))
+        return bands
+
+    def to_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Tensors and JSON settings, which `from_parts` turns back into this model."""
+        arrays = {"ridge": self.ridge.weights, "half_widths": np.stack([self.half_widths[name] for name in METHODS])}
+        settings = {
+            "layout": asdict(self.layout),
+            "seasonal": asdict(self.seasonal),
+            "ridge": {"repeat": asdict(self.ridge.repeat), "penalties": self.ridge.penalties},
+            "basis": self.basis,
+        }
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if correction := self.correction:
+            network = correction.network
+            sizes = {
+                "input_size": network.input_size,
+                "target_size": network.target_size,
+                "side_size": network.side_size,
+            }
+            settings["correction"] = {"sizes": sizes, "weight": correction.weight, "power": correction.power}
+            tensors["units"] = torch.from_numpy(correction.units)
+            tensors |= network.state_dict(prefix="network.")
+        return tensors, settings
+
+    @classmethod
+    def from_parts(cls, tensors: dict[str, Tensor], settings: dict[str, Any]) -> "Model":
+        correction = None
+        if saved := settings.get("correction"):
+            with torch.device("meta"):
+                network = CausalIB(**saved["sizes"])
+            network.load_state_dict({name: tensors[f"network.{name}"] for name in network.state_dict()}, assign=True)
+            correction = Correction(network, tensors["units"].numpy(), saved["weight"], saved["power"])
+        return cls(
+            Layout.from_dict(settings["layout"]),
+            Repeat(**settings["seasonal"]),
+            Ridge(Repeat(**settings["ridge"]["repeat"]), settings["ridge"]["penalties"], tensors["ridge"].numpy()),
+            correction,
+            settings["basis"],
+            dict(zip(METHODS, tensors["half_widths"].numpy(), strict=True)),
+        )

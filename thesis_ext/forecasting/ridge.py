@@ -1,0 +1,185 @@
+"""The linear forecast: a repeat of the past, plus a ridge regression on what that repeat gets wrong.
+
+The regressors come in groups, each with its own penalty. A group is used only if it helps on later rows than it was
+fitted on, so a short or patternless series ends with a naive forecast and not with an overfitted one.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from .grid import Grid
+from .layout import Floats, Ints, spread
+from .repeats import Repeat, candidate_repeats
+
+_PENALTIES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # Relative to each regressor's sum of squares.
+_LAG_GROUPS = {"latest lags": (0, 3), "recent lags": (3, 32), "older lags": (32, None)}
+_FOLDS = 5
+_SCORED_ORIGINS = 1000  # In each fold.
+_CHUNK = 2048
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """A fitted linear forecast."""
+
+    repeat: Repeat
+    penalties: dict[str, float]  # For each group in use.
+    weights: Floats  # (regressors, horizon)
+
+    def forecast(self, grid: Grid, origins: Ints, leads: Ints) -> Floats:
+        """The scaled target, (origins, leads)."""
+        weights = self.weights[:, leads - 1]
+        changes = [_regressors(grid, part, list(self.penalties)) @ weights for part in chunks(origins)]
+        return self.repeat.forecast(grid, origins, leads) + np.concatenate(changes)
+
+
+def chunks(origins: Ints) -> Iterator[Ints]:
+    """Pieces of `origins` that are small enough to forecast at once."""
+    return (origins[first : first + _CHUNK] for first in range(0, len(origins), _CHUNK))
+
+
+def fit_ridge(grid: Grid, origins: Ints, repeat: Repeat, penalties: dict[str, float]) -> Ridge:
+    """Fit all leads on `origins`. With no origins, the forecast is the repeat alone."""
+    groups, leads = list(penalties), np.arange(1, grid.layout.horizon + 1)
+    gram, moments = _normal_equations(grid, origins, groups, [repeat], leads)
+    return Ridge(repeat, penalties, _solve(gram, moments, np.array([penalties[g] for g in _owners(grid, groups)])))
+
+
+def choose_ridge(grid: Grid, origins: Ints) -> tuple[Repeat, dict[str, float]]:
+    """Choose the repeat and the penalties, adding one group at a time, by forecasting each fold from those before."""
+    search = _Search(grid, origins)
+    penalties: dict[str, float] = {}
+    losses = search.losses(penalties)
+    repeat = int(losses.mean(axis=0).argmin())
+    if not _is_better(losses[:, repeat], losses[:, 0]):
+        repeat = 0
+    best = losses[:, repeat]
+    for group in 2 * search.groups:  # Twice, since some groups help only beside others.
+        trials = np.stack([search.losses({**penalties, group: penalty}) for penalty in _PENALTIES], axis=1)
+        which, with_repeat = np.unravel_index(trials.mean(axis=0).argmin(), trials.shape[1:])
+        if _is_better(trials[:, which, with_repeat], best):
+            penalties[group], repeat, best = _PENALTIES[which], int(with_repeat), trials[:, which, with_repeat]
+    return search.repeats[repeat], penalties
+
+
+def log_error(errors: Floats) -> Floats:
+    """The logarithm of the geometric mean of the MAE and the RMSE, over the last two axes, skipping NaN."""
+    size = np.abs(errors)
+    return 0.5 * np.log(np.nanmean(size, (-2, -1)) * np.sqrt(np.nanmean(size**2, (-2, -1))) + 1e-20)
+
+
+def _is_better(losses: Floats, rival: Floats) -> bool:
+    """Whether the mean gain over the folds passes its standard error, and a thousandth."""
+    gains = rival - losses
+    return len(gains) > 1 and bool(gains.mean() > max(gains.std(ddof=1) / np.sqrt(len(gains)), 1e-3))
+
+
+class _Search:
+    """The normal equations of every fold, summed once, so that trying a penalty costs one solve for each."""
+
+    def __init__(self, grid: Grid, origins: Ints) -> None:
+        layout = grid.layout
+        self.repeats = candidate_repeats(layout)
+        self.groups = [*_LAG_GROUPS, *layout.cycles, "other columns' lags", "drift", "level", "other columns' levels"]
+        self.owners = np.array(_owners(grid, self.groups))
+        self.groups = [group for group in self.groups if group in self.owners]
+        leads = np.unique(np.rint(np.linspace(1, layout.horizon, 10))).astype(np.int64)
+        self.folds = []
+        gram, moments = _normal_equations(grid, origins[:0], self.groups, self.repeats, leads)
+        summed = 0
+        scorable = origins[~np.isnan(grid.future(origins, leads)).all(axis=1)]
+        for fold in filter(len, np.array_split(scorable[len(scorable) * 2 // 5 :], _FOLDS)):
+            usable = int(np.searchsorted(origins, fold[0] - layout.horizon, side="right"))
+            more = _normal_equations(grid, origins[summed:usable], self.groups, self.repeats, leads)
+            gram, moments, summed = gram + more[0], moments + more[1], usable
+            scored = sample(fold, _SCORED_ORIGINS)
+            errors = np.stack(
+                [grid.future(scored, leads) - each.forecast(grid, scored, leads) for each in self.repeats]
+            )
+            self.folds.append((gram, moments, _regressors(grid, scored, self.groups), errors))
+
+    def losses(self, penalties: dict[str, float]) -> Floats:
+        """The `log_error` of each fold with each repeat, (folds, repeats)."""
+        used = np.flatnonzero(np.isin(self.owners, list(penalties)))
+        penalty = np.array([penalties[group] for group in self.owners[used]])
+        losses = []
+        for gram, moments, regressors, errors in self.folds:
+            changes = regressors[:, used] @ _solve(gram[np.ix_(used, used)], moments[used], penalty)
+            losses.append(log_error(errors - changes.reshape(len(changes), len(errors), -1).swapaxes(0, 1)))
+        return np.array(losses or [np.zeros(len(self.repeats))])
+
+
+def sample(origins: Ints, most: int) -> Ints:
+    """At most `most` of `origins`, in order. A fixed draw: evenly spaced ones could all fall on the same hour."""
+    return origins if len(origins) <= most else np.sort(np.random.default_rng(0).choice(origins, most, replace=False))
+
+
+def _normal_equations(
+    grid: Grid, origins: Ints, groups: Sequence[str], repeats: Sequence[Repeat], leads: Ints
+) -> tuple[Floats, Floats]:
+    """XᵀX and XᵀY, with a column of Y for each repeat and lead. An origin weighs as much as its leads have values."""
+    width = len(_owners(grid, groups))
+    gram, moments = np.zeros((width, width)), np.zeros((width, len(repeats) * len(leads)))
+    for part in chunks(origins):
+        weight = np.sqrt(np.mean(~np.isnan(grid.future(part, leads)), axis=1, keepdims=True))
+        x = _regressors(grid, part, groups) * weight
+        future = grid.filled[part[:, None] + leads]
+        gram += x.T @ x
+        moments += x.T @ (np.hstack([future - repeat.forecast(grid, part, leads) for repeat in repeats]) * weight)
+    return gram, moments
+
+
+def _solve(gram: Floats, moments: Floats, penalty: Floats) -> Floats:
+    if not len(gram):
+        return moments
+    damped = gram + np.diag(penalty * (np.diag(gram) + 1e-3 * np.trace(gram) / len(gram)) + 1e-12)
+    return linalg.cho_solve(linalg.cho_factor(damped, check_finite=False), moments, check_finite=False)
+
+
+def _owners(grid: Grid, groups: Sequence[str]) -> list[str]:
+    """The group of each regressor."""
+    return [group for group in groups for _ in range(_group(grid, grid.known[:1], group).shape[1])]
+
+
+def _regressors(grid: Grid, origins: Ints, groups: Sequence[str]) -> Floats:
+    return np.hstack([np.empty((len(origins), 0)), *(_group(grid, origins, group) for group in groups)])
+
+
+def _group(grid: Grid, origins: Ints, group: str) -> Floats:
+    """One group's regressors, (origins, regressors)."""
+    reach, others = grid.layout.reach, grid.others.shape[1]
+    ones = np.ones((len(origins), 1))
+    if group in _LAG_GROUPS:
+        first, stop = _LAG_GROUPS[group]
+        edges = np.concatenate([[0], spread(reach - 1, 224, 192)])
+        return _pooled_lags(grid.filled[:, None], origins, edges[first : None if stop is None else stop + 1])
+    if group == "other columns' lags":
+        count = int(np.clip(192 // max(others, 1), 6, 48))
+        return _pooled_lags(
+            grid.others, origins, np.concatenate([[0], spread(min(reach - 1, 96), count, count * 3 // 4)])
+        )
+    if group == "other columns' levels":
+        return np.hstack([grid.others[origins], ones]) if others else grid.others[origins]
+    if group == "level":
+        return np.hstack([grid.filled[origins, None], ones])
+    if group == "drift":
+        return ones
+    waves = grid.waves(origins, group, 6)
+    if group in ("week", "year") and "day" in grid.layout.cycles:  # The daily pattern differs by weekday and season.
+        products = grid.waves(origins, "day", 2)[:, :, None] * grid.waves(origins, group, 3)[:, None, :]
+        return np.hstack([waves, products.reshape(len(origins), -1)])
+    return waves
+
+
+def _pooled_lags(values: Floats, origins: Ints, edges: Ints) -> Floats:
+    """For each column of `values`, its mean over the lags between consecutive edges, less its value at the origin."""
+    if len(edges) < 2 or not values.shape[1]:
+        return np.empty((len(origins), 0))
+    first = origins[0] - edges[-1]
+    recent = values[first : origins[-1] + 1] - values[origins[0]]
+    sums = np.concatenate([np.zeros_like(recent[:1]), np.cumsum(recent, axis=0)])[(origins - first)[:, None] - edges]
+    means = -np.diff(sums, axis=1) / np.diff(edges)[:, None]
+    return (means - recent[origins - first, None]).reshape(len(origins), -1)
