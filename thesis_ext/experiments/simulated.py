@@ -43,7 +43,7 @@ def _table(fits: list[Fit], floor: dict[str, float]) -> Table:
     keys = "whole_train_nmae", "whole_test_nmae", "test_nmae", "kl"
     rows += [[sweeps.beta_label(fit), *(round(fit[key], 4) for key in keys)] for fit in fits]
     notes = [
-        "No predictor can be expected to beat the floor, which knows the filter. The thesis's figures lie far below it.",
+        "No predictor can be expected to beat the floor, which knows the filter. The thesis's figures lie below it.",
         "Our models read the whole series. In windows of 30 they start each window without its past, and do worse.",
         sweeps.BETA_NOTE,
     ]

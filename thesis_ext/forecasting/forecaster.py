@@ -1,7 +1,6 @@
 """`Forecaster`: checks its arguments, then fits, forecasts, backtests and saves."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -67,7 +66,7 @@ class Forecaster:
         distributed: bool = False,
         progress: bool = False,
     ) -> None:
-        if not (isinstance(level, numbers.Real) and 0 < level < 1):
+        if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, as 0.9 does for 90% intervals, got {level!r}")
         self.target, self.level = target, float(level)
         self.horizon = _whole_number("horizon", horizon, 1, MOST_HORIZON)
@@ -217,6 +216,6 @@ class Forecaster:
 
 
 def _whole_number(name: str, value: int, least: int, most: int) -> int:
-    if not isinstance(value, numbers.Integral) or not least <= value <= most:
+    if not hasattr(value, "__index__") or not least <= value <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}")
     return int(value)

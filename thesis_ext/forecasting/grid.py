@@ -86,7 +86,7 @@ def _fill(target: Floats, season: int) -> Floats:
     offset = (values - pattern).ffill() if season > 1 else 0.0
     filled = values.fillna(pattern + offset)
     filled = filled.fillna(values.ffill()).clip(values.cummin().ffill(), values.cummax().ffill())
-    return filled.groupby(phase).bfill().bfill().to_numpy()
+    return filled.groupby(phase).bfill().bfill().to_numpy(np.float64)
 
 
 def _seconds(index: pd.DatetimeIndex, places: Ints, length: int, layout: Layout) -> Floats:

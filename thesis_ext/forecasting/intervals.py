@@ -13,7 +13,7 @@ def mean_size(errors: NDArray[np.floating]) -> Floats:
     seen = np.flatnonzero(counts)
     if not len(seen):
         return np.ones(len(counts))
-    sums = np.nansum(np.abs(errors), axis=0, dtype=np.float64)
+    sums = np.nansum(np.abs(errors, dtype=np.float64), axis=0)
     return np.interp(np.arange(len(counts)), seen, sums[seen] / counts[seen])
 
 

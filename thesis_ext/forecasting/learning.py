@@ -96,7 +96,7 @@ class _Task:
     def train(self, beta: float, advance: Callable[..., None]) -> tuple[CausalIB, Trial]:
         """Train until the validation NLL has long stopped falling, and keep a running average of the weights."""
         effort = self.effort
-        recipe = Recipe(int(np.clip(len(self.ends) // 128, 16, 64)), WINDOW, rate=3e-3, warm_up=8, weight_decay=0.6)
+        recipe = Recipe(int(np.clip(len(self.ends) // 128, 16, 64)), WINDOW, rate=6e-3, warm_up=8, weight_decay=1.0)
         trainer = Trainer(self.series, self.ends, recipe, beta, effort.seed, effort.world)
         average, best = copy.deepcopy(trainer.model), copy.deepcopy(trainer.model)
         best_nll, best_kl, kl, best_step, step = math.inf, 0.0, 0.0, 0, 0

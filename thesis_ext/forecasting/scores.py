@@ -53,7 +53,7 @@ class Scores:
             "end": self.end.isoformat(),
             "forecasts": self.forecasts,
             "summary": self.summary.to_dict("index"),
-            "by_lead": {method: self.by_lead.xs(method).to_dict("list") for method in METHODS},
+            "by_lead": {method: self.by_lead.loc[[method]].to_dict("list") for method in METHODS},
         }
 
 
