@@ -1,0 +1,165 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import thesis_ext as tx
+from tests.projection.decoders import ACTIVATIONS, mlp, normal
+
+
+class Written(nn.Module):
+    """A hand-written decoder from 3 to 8, whose layers are not registered in the order in which they run."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.out, self.middle, self.first = nn.Linear(6, 8), nn.Linear(6, 6), nn.Linear(3, 6)
+        self.drop = nn.Dropout(0.5)
+        self.listed = [self.first, self.drop, self.out]
+        self.body = body
+
+    def forward(self, t):
+        return self.body(self, t)
+
+
+class Doubled(nn.Linear):
+    def forward(self, t):
+        return 2 * super().forward(t)
+
+
+class Shifted(nn.ReLU):
+    def forward(self, t):
+        return super().forward(t) + 1
+
+
+def hooked(register):
+    decoder = mlp(3, 6, 8)
+    register(decoder[2])
+    return decoder
+
+
+def discarded_activation(m, t):
+    h = m.first(t)
+    h.relu()
+    return m.out(h)
+
+
+def edited_in_place(m, t):
+    h = m.first(t)
+    h[:, 0] = 0
+    return m.out(h)
+
+
+def check(decoder, fused):
+    """The layer takes the expected path, and finds points that the decoder itself made."""
+    reference = copy.deepcopy(decoder).eval()
+    latents = normal(6, 3) / 2
+    layer = tx.ManifoldProjection(decoder)
+    result = layer.solve(reference(latents.clone()).detach(), init=latents + 0.02)
+    assert result.fused == fused
+    assert ("path: fused" if fused else "path: autograd, because") in repr(layer)
+    assert_close(result.points, reference(result.latents.clone()), atol=1e-5, rtol=1e-4)
+    return result
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, t: torch.sigmoid(m.out(functional.relu(m.first(t)))),
+        lambda m, t: m.out(m.drop(m.first(t).tanh_())).view(t.size(0), 2, 2, 2),
+        lambda m, t: m.out(m.middle(functional.gelu(m.middle(m.first(t.view(-1, 3)))))).reshape(len(t), 1, -1),
+        lambda m, t: m.out(functional.dropout(functional.elu(m.first(t), 0.5), 0.3, m.training)),
+        lambda m, t: m.out(functional.leaky_relu(m.first(t), negative_slope=0.3, inplace=True)),
+        lambda m, t: functional.linear(m.first(t).sigmoid(), m.middle.weight.T),
+        lambda m, t: m.listed[2](m.listed[1](m.listed[0](t))),
+    ],
+)
+def test_hand_written_mlps_are_fused(body):
+    assert check(Written(body), fused=True).distance.max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Written(lambda m, t: m.out((h := m.first(t)) + m.middle(h).tanh())),
+        lambda: Written(lambda m, t: m.out(m.first(t).sin())),
+        lambda: Written(lambda m, t: m.out(m.first(t)) if t.abs().max() < 100 else -m.out(m.first(t))),
+        lambda: Written(lambda m, t: m.out(m.first(t)).view(-1, 2, 4).mT),
+        lambda: Written(lambda m, t: m.out(m.first(t).double().float())),
+        lambda: Written(lambda m, t: torch.cat([m.first(t), t], dim=1)),
+        lambda: Written(lambda m, t: m.first(m.first(t).view(-1, 2, 3))),
+        lambda: Written(discarded_activation),
+        lambda: Written(edited_in_place),
+        lambda: nn.Sequential(Doubled(3, 6), nn.Tanh(), nn.Linear(6, 8)),
+        lambda: nn.Sequential(nn.Linear(3, 16), Shifted(), nn.Linear(16, 8)),
+        lambda: nn.Sequential(nn.Linear(3, 6), nn.Softplus(threshold=1), nn.Linear(6, 8)),
+        lambda: nn.Sequential(nn.Linear(3, 6), nn.LayerNorm(6), nn.Linear(6, 8)),
+        lambda: nn.Sequential(nn.Linear(3, 8), nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2)),
+        lambda: hooked(lambda m: m.register_forward_hook(lambda module, args, output: 2 * output)),
+        lambda: hooked(lambda m: m.register_forward_pre_hook(lambda module, args: args[0] + 1)),
+    ],
+)
+def test_anything_else_goes_through_autograd(make):
+    assert check(make(), fused=False).distance.max() < 1e-2
+
+
+@given(st.lists(st.sampled_from(["linear", "norm", "dropout", *ACTIVATIONS]), max_size=7), st.integers(0, 7))
+def test_any_order_of_layers_is_fused(kinds, position):
+    torch.manual_seed(0)
+    kinds.insert(position, "linear")
+    decoder, width = nn.Sequential(), 3
+    for kind in kinds:
+        if kind == "linear":
+            decoder.append(nn.Linear(width, width := width + 5, bias=len(decoder) % 3 > 0))
+        elif kind == "norm":
+            decoder.append(nn.BatchNorm1d(width, affine=len(decoder) % 2 == 0))
+            for tensor in (*decoder[-1].parameters(), decoder[-1].running_mean, decoder[-1].running_var):
+                nn.init.uniform_(tensor, 0.5, 1.5)
+        else:
+            decoder.append(nn.Dropout() if kind == "dropout" else ACTIVATIONS[kind]())
+    check(decoder, fused=True)
+
+
+def test_a_parametrised_weight_is_fused_as_it_is_now():
+    decoder = mlp(3, 6, 8)
+    nn.utils.parametrizations.weight_norm(decoder[0])
+    nn.utils.parametrizations.spectral_norm(decoder[2])
+    check(decoder, fused=True)
+
+
+def test_a_hook_added_later_is_noticed():
+    decoder, x = mlp(3, 6, 8), normal(2, 8)
+    layer = tx.ManifoldProjection(decoder)
+    assert layer.solve(x).fused
+    with nn.modules.module.register_module_forward_hook(lambda *args: None):
+        assert not layer.solve(x).fused
+    with decoder[0].register_forward_hook(lambda *args: None):
+        assert "its Linear has a hook" in repr(layer)
+    assert layer.solve(x).fused
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript():
+    decoder, x = mlp(3, 6, 8), normal(2, 8) / 9
+    assert_close(tx.ManifoldProjection(torch.jit.script(decoder), 3)(x), tx.ManifoldProjection(decoder)(x), atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match=r"call \.eval"):
+        tx.ManifoldProjection(torch.jit.script(decoder.append(nn.Dropout())), 3)(x)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "message"),
+    [
+        (Written(lambda m, t: m.out(functional.dropout(m.first(t)))), "random"),
+        (Written(lambda m, t: m.out(m.first(t - t.mean(0)))), "rest of the batch"),
+        (Written(lambda m, t: m.out(m.first(t)).detach()), "differentiable"),
+        (Written(lambda m, t: (m.out(m.first(t)), t)), "got tuple"),
+        (nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8, track_running_stats=False)), "batch statistics"),
+    ],
+)
+def test_a_module_that_has_no_manifold_is_refused(decoder, message):
+    with pytest.raises(ValueError, match=message):
+        tx.ManifoldProjection(decoder)(normal(2, 8))
