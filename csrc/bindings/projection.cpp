@@ -22,6 +22,7 @@ void bind_projection(py::module_& m) {
   }));
   bind_kernel(m, "packed_mlp_size", TX_DISPATCH(packed_mlp_size));
   bind_kernel(m, "pack_mlp", TX_DISPATCH(pack_mlp));
+  bind_kernel(m, "quantize_mlp", TX_DISPATCH(quantize_mlp));
   bind_kernel(m, "decode", TX_DISPATCH(decode));
   bind_kernel(m, "nearest", TX_DISPATCH(nearest));
   bind_kernel(m, "solve_adam", TX_DISPATCH(solve_adam));

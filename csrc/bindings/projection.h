@@ -32,6 +32,7 @@ class ProjectionReader {
     params.depth = static_cast<int>(layers_.size());
     params.layers = layers_.data();
     TX_FIELD(packed), TX_FIELD(backward);
+    if (fields.contains("quantized")) TX_FIELD(quantized);
   }
 
   void fill(PackParams& params) {

@@ -18,6 +18,7 @@ struct Mlp {
   const Layer* layers;  // [depth], in host memory.
   float* packed;        // The weights and biases, in the layout of the device's `pack_mlp`.
   bool backward;        // Whether `packed` also holds what a backward pass needs.
+  void* quantized;      // Large matrices in 16-bit integers, which the CPU then uses in place of `packed`'s; or null.
 };
 
 struct PackParams {

@@ -5,6 +5,7 @@
 #include "cpu/arena.h"
 #include "cpu/gemm.h"
 #include "cpu/projection.h"
+#include "cpu/quantized.h"
 #include "cpu/threads.h"
 
 namespace tx::cpu {
@@ -20,6 +21,11 @@ TX_INLINE PackedLayer take_layer(Arena& arena, const Mlp& mlp, const Layer& laye
   return {arena.take(padded(layer.outputs)), arena.take(packed_size(layer.inputs, layer.outputs)),
           mlp.backward ? arena.take(packed_size(layer.outputs, layer.inputs)) : nullptr};
 }
+
+// Both matrices are empty for a layer that stays in float32.
+struct QuantizedLayer {
+  QuantizedMatrix forward, backward;
+};
 
 // Rows of every buffer are padded to whole vectors.
 class MlpTile {
@@ -39,9 +45,10 @@ class MlpTile {
  private:
   const Layer* layers_;
   int depth_, input_stride_, output_stride_;
-  PackedLayer* packed_;  // [depth]
-  float** slopes_;       // [depth] of the activations' derivatives; null where there is no need.
-  float* buffers_[2];    // Layer l reads buffers_[l % 2] and writes the other.
+  PackedLayer* packed_;        // [depth]
+  QuantizedLayer* quantized_;  // [depth]
+  float** slopes_;             // [depth] of the activations' derivatives; null where there is no need.
+  float* buffers_[2];          // Layer l reads buffers_[l % 2] and writes the other.
 };
 
 // Copies a target, and fills its padding with NaN, which stands for "not observed".

@@ -18,6 +18,11 @@ int64_t packed_mlp_size(const Mlp& mlp);  // In floats.
 template <Isa>
 void pack_mlp(const PackParams& params, int threads);
 
+// Returns the bytes that `mlp.quantized` needs, 0 if no layer gains from it, and fills it from `mlp.packed` if not
+// null.
+template <Isa>
+int64_t quantize_mlp(const Mlp& mlp);
+
 template <Isa>
 int64_t decode(const DecodeParams& params, Launch launch);
 

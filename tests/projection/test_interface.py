@@ -74,7 +74,9 @@ def test_after_a_fork(path, threads):
     decoder = mlp(3, 30, 200)
     layer, x = tx.ManifoldProjection(path(decoder)), near(decoder, 300, 3)[0]
     expected = layer(x)
-    child = multiprocessing.get_context("fork").Process(target=lambda: assert_close(layer(x), expected, atol=1e-3, rtol=0))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_close(layer(x), expected, atol=1e-3, rtol=0)
+    )
     child.start()
     child.join(120)
     child.kill()

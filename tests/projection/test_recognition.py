@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import thesis_ext as tx
-from tests.projection.decoders import ACTIVATIONS, mlp, normal
+from tests.projection.decoders import ACTIVATIONS, mlp, near, normal
 
 
 class Written(nn.Module):
@@ -144,8 +144,11 @@ def test_a_hook_added_later_is_noticed():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript():
-    decoder, x = mlp(3, 6, 8), normal(2, 8) / 9
-    assert_close(tx.ManifoldProjection(torch.jit.script(decoder), 3)(x), tx.ManifoldProjection(decoder)(x), atol=1e-3, rtol=0)
+    decoder = mlp(3, 6, 8)
+    x, _ = near(decoder, 2, 3, noise=0.01)
+    assert_close(
+        tx.ManifoldProjection(torch.jit.script(decoder), 3)(x), tx.ManifoldProjection(decoder)(x), atol=1e-3, rtol=0
+    )
     with pytest.raises(ValueError, match=r"call \.eval"):
         tx.ManifoldProjection(torch.jit.script(decoder.append(nn.Dropout())), 3)(x)
 

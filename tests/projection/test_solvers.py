@@ -72,7 +72,9 @@ def test_quasi_newton_never_ends_worse_than_it_began(sizes, activation, budget, 
     decoder = mlp(*sizes, activation=ACTIVATIONS[activation])
     x, init = normal(7, sizes[-1]), 3 * normal(7, sizes[0], seed=2)
     solver = tx.QuasiNewtonSolver(max_evaluations=budget)
-    result = tx.ManifoldProjection(decoder if fused else Unfused(decoder), solver=solver, prior=prior).solve(x, init=init)
+    result = tx.ManifoldProjection(decoder if fused else Unfused(decoder), solver=solver, prior=prior).solve(
+        x, init=init
+    )
     assert (result.objective <= objective(decoder, x, init, prior) * (1 + 1e-5) + 1e-9).all()
     assert_close(result.objective, objective(decoder, x, result.latents, prior), atol=1e-4, rtol=1e-3)
     assert (result.evaluations <= budget).all()
@@ -104,7 +106,7 @@ def test_the_latent_scale_does_not_matter(path, units, activation):
     assert rescaled.evaluations.sum() <= 1.5 * usual.evaluations.sum()
 
 
-@pytest.mark.parametrize("sizes", [(2, 19, 3), (8, 128, 128, 64), (16, 256, 300), (80, 100, 200)])
+@pytest.mark.parametrize("sizes", [(2, 19, 3), (8, 128, 128, 64), (16, 256, 300), (80, 300, 400)])
 def test_the_default_is_as_near_as_tuned_adam(sizes):
     decoder = mlp(*sizes, activation=nn.ReLU)
     x, _ = near(decoder, 32, sizes[0])
@@ -143,7 +145,9 @@ def test_a_point_starts_at_its_nearest_given_anchor(path, hidden):
     solver = tx.QuasiNewtonSolver(max_evaluations=1)
     scores = (x[:, None] - decoder(anchors)).square().nansum(2) + 0.05 * anchors.square().sum(1)
     for starts in (1, 7):
-        result = tx.ManifoldProjection(path(decoder), solver=solver, anchors=anchors, starts=starts, prior=0.05).solve(x)
+        result = tx.ManifoldProjection(path(decoder), solver=solver, anchors=anchors, starts=starts, prior=0.05).solve(
+            x
+        )
         assert torch.equal(result.latents, anchors[scores.argmin(1)])
         assert (result.evaluations == starts).all()
 
@@ -165,3 +169,20 @@ def test_chunks_change_nothing(monkeypatch):
     whole = layer.solve(x, mask), layer.solve(x, init=init)
     monkeypatch.setattr("thesis_ext.projection.engines._CHUNK_BYTES", 1)
     assert_close((layer.solve(x, mask), layer.solve(x, init=init)), whole, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", ["ordinary", "on the manifold", "a unit dwarfs the others", "masked, with a prior"])
+def test_the_search_in_integers_loses_nothing(case):
+    decoder, options = mlp(5, 130, 171, 601, activation=nn.LeakyReLU), {}
+    if case == "a unit dwarfs the others":
+        decoder[0].weight.data[0] *= 1e5
+        decoder[0].bias.data[0] *= 1e5
+        decoder[2].weight.data[:, 0] /= 1e5
+    x, latents = near(decoder, 24, 5, noise=0 if case == "on the manifold" else 0.02)
+    if case == "masked, with a prior":
+        x[:, ::3], options = math.nan, {"prior": 0.01}
+    result = tx.ManifoldProjection(decoder, **options).solve(x)
+    exact = tx.ManifoldProjection(copy.deepcopy(decoder).double(), **options).solve(x.double(), init=latents)
+    assert result.converged.all()
+    assert_close(result.points, decoder(result.latents), atol=1e-5, rtol=0)
+    assert_close(result.objective, exact.objective.float(), atol=1e-8, rtol=3e-3)

@@ -105,6 +105,16 @@ def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
     return mlp
 
 
+def quantize_mlp(mlp: Mlp) -> Tensor | None:
+    """The MLP's large matrices in 16-bit integers (see csrc/cpu/quantized.h), or None if that would gain nothing."""
+    size = native.quantize_mlp(mlp.layout()) if mlp.packed.is_cpu else 0
+    if size < mlp.packed.nbytes // 4:  # Less than half of the weights.
+        return None
+    quantized = workspace(size)
+    native.quantize_mlp(mlp.layout() | {"quantized": address(quantized)})
+    return quantized
+
+
 def _decode_outputs(*args: Any) -> tuple[Tensor, Tensor]:
     mlp, (latents, targets) = Mlp(*args[:5]), args[5:]
     rows = latents.shape[0]

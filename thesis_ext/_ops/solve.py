@@ -66,15 +66,18 @@ _METHOD_SCHEMA = "str method, Tensor table, int max_evaluations, float tolerance
 
 
 def _solve(*args: Any) -> tuple[Tensor, ...]:
-    mlp, method, (targets, starts) = Mlp(*args[:5]), Method(*args[5:11]), args[11:]
+    mlp, method, (quantized, targets, starts) = Mlp(*args[:5]), Method(*args[5:11]), args[11:]
     if not mlp.backward:
         raise ValueError("expected an MLP packed with its backward pass")
     rows, count = starts.shape[:2]
     starts = mlp.rows("starts", starts, rows, count, mlp.sizes[0])
     targets = mlp.rows("targets", targets, rows, mlp.sizes[-1])
+    if quantized is not None:
+        quantized = checked("quantized", quantized, (native.quantize_mlp(mlp.layout()),), torch.uint8, starts.device)
     solution = Solution.empty(starts)
     mlp.launch(
         f"solve_{method.name}",
+        quantized=address(quantized),
         rows=rows,
         starts_per_row=count,
         targets=address(targets),
@@ -85,9 +88,11 @@ def _solve(*args: Any) -> tuple[Tensor, ...]:
     return tuple(solution)
 
 
-#: The fields of a `Solution`, for targets (rows, outputs) and starts (rows, starts per row, dim).
+#: The fields of a `Solution`, for targets (rows, outputs) and starts (rows, starts per row, dim). With `quantized`,
+#: from `quantize_mlp`, the solve is for a close approximation of the MLP.
 solve = define_op(
-    f"solve({MLP_SCHEMA}, {_METHOD_SCHEMA}, Tensor targets, Tensor starts) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"solve({MLP_SCHEMA}, {_METHOD_SCHEMA}, Tensor? quantized, Tensor targets, Tensor starts)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _solve,
     lambda *args: tuple(Solution.empty(args[-1])),
 )

@@ -29,12 +29,15 @@ def resolve_latent_shape(
 
 
 def _first_linear_width(decoder: nn.Module) -> int:
-    """Layers need not be registered in the order in which they run, so each Linear's width is tried in turn."""
+    """Layers need not be registered in the order in which they run, so each Linear's width is tried in turn.
+
+    The narrowest goes first, because a decoder that begins with `t.view(-1, width)` also accepts any multiple.
+    """
     with torch.inference_mode(False), torch.no_grad():
         view = eval_view(decoder)
         linears = {m.in_features: m.weight for m in view.modules() if isinstance(m, nn.Linear)}
         cause = None
-        for width, weight in linears.items():
+        for width, weight in sorted(linears.items(), key=lambda item: item[0]):
             try:
                 view(weight.new_zeros(2, width))
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:

@@ -30,13 +30,17 @@ class Engine(Protocol):
     def solve(self, method: Method, targets: Tensor, starts: Tensor) -> Solution:
         """Run the solver from starts of shape (rows, starts per row, dim)."""
 
+    def approximate(self) -> "Engine | None":
+        """An engine whose `solve` is faster and accurate to about three digits, if there is one."""
+
     def chunk_jobs(self, method: Method) -> int:
         """How many starts to give `solve` at a time."""
 
 
 class FusedEngine:
-    def __init__(self, mlp: Mlp) -> None:
+    def __init__(self, mlp: Mlp, quantized: Tensor | None = None) -> None:
         self.mlp = mlp
+        self.quantized = quantized
 
     def decode(self, latents: Tensor) -> Tensor:
         return mlp_ops.decode(*self.mlp, latents, None)[0]
@@ -45,7 +49,11 @@ class FusedEngine:
         return mlp_ops.decode(*self.mlp, latents, targets)
 
     def solve(self, method: Method, targets: Tensor, starts: Tensor) -> Solution:
-        return Solution(*solve_ops.solve(*self.mlp, *method, targets, starts))
+        return Solution(*solve_ops.solve(*self.mlp, *method, self.quantized, targets, starts))
+
+    def approximate(self) -> Engine | None:
+        quantized = mlp_ops.quantize_mlp(self.mlp)
+        return None if quantized is None else FusedEngine(self.mlp, quantized)
 
     def chunk_jobs(self, method: Method) -> int:
         evaluations = method.max_evaluations
@@ -72,21 +80,23 @@ class FlatDecoder:
     def __call__(self, latents: Tensor) -> Tensor:
         return self.shaped(latents).reshape(len(latents), -1)
 
-    def rows_per_pass(self, probes: Tensor) -> int:
-        """How many rows' autograd graphs fit the working memory, judging by what the probes' graph saves."""
-        saved = 0
+    def rows_per_pass(self, latent: Tensor) -> int:
+        """How many rows' autograd graphs fit the working memory, judging by what one more copy of `latent` adds."""
+        per_row = self._graph_bytes(latent.repeat(3, 1)) - self._graph_bytes(latent.repeat(2, 1))
+        return max(1, _CHUNK_BYTES * (1 if latent.is_cpu else 32) // max(1, per_row))
+
+    def _graph_bytes(self, latents: Tensor) -> int:
+        sizes = []
 
         def count(tensor: Tensor) -> Tensor:
-            nonlocal saved
-            saved += tensor.numel() * tensor.element_size() if tensor.grad_fn else 0
+            sizes.append(tensor.numel() * tensor.element_size())
             return tensor.detach()
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            points = self(probes.detach().requires_grad_())
+            points = self(latents.detach().requires_grad_())
         if not points.requires_grad:
             raise ValueError("expected the decoder's output to be differentiable in its input, but it has no gradient")
-        budget = _CHUNK_BYTES * (1 if probes.is_cpu else 32)
-        return max(1, budget * len(probes) // (saved + 3 * points.numel() * points.element_size()))
+        return sum(sizes) + 3 * points.nbytes
 
 
 def residuals(points: Tensor, targets: Tensor) -> Tensor:
@@ -127,6 +137,9 @@ class AutogradEngine:
             solve_ops.step(*method, dim, jobs, values.to(host), gradients.to(host).contiguous(), states, *results)
         flat = (states[:, :dim], *results)
         return Solution(*(tensor.unflatten(0, (rows, count)).to(starts.device) for tensor in flat))
+
+    def approximate(self) -> None:
+        return None
 
     def _evaluate(self, latents: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():

@@ -71,7 +71,7 @@ class _Differentiate(torch.autograd.Function):
         for_parameters: list[Tensor | None] = [None] * len(problem.parameters)
         with full_precision(x.device):
             rows = solved.nonzero()[:, 0]  # Failed rows are left out, so their NaN reaches nothing.
-            size = problem.view.flat.rows_per_pass(latents[rows[:2]]) if len(rows) > 256 else 256
+            size = _block_rows(problem.view, latents[rows[0]]) if len(rows) > 8 else 8
             for block in rows.split(size) if len(rows) else ():
                 targets = observed_only(x[block], None if mask is None else mask[block], latents.dtype)
                 arriving = Upstream(*(None if grad is None else grad[block].to(latents.dtype) for grad in upstream))
@@ -80,6 +80,12 @@ class _Differentiate(torch.autograd.Function):
                     for_x[block] = for_targets.view(-1, *x.shape[1:]).to(x.dtype)
                 for_parameters = list(map(_add, for_parameters, parts))
         return None, None, for_x, None, *for_parameters
+
+
+def _block_rows(view: DecoderView, latent: Tensor) -> int:
+    """As many rows as fit in memory with their graphs, which here are three times the solver's, and their Hessians."""
+    dim = min(len(latent), hessian.DIRECT_LIMIT)
+    return max(1, min(view.flat.rows_per_pass(latent) // 3, 2**21 // dim**2))
 
 
 def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:

@@ -46,7 +46,7 @@ class LatentSpace:
 
 @dataclass(frozen=True)
 class Scale:
-    """Latents of deviation `low * axes` start to bend the decoder, and those beyond `high * axes` add little."""
+    """The decoder's latents probably have a deviation between `low * axes` and `high * axes`."""
 
     axes: Tensor  # (dim,)
     low: float
@@ -85,9 +85,12 @@ def _climb(decode: Decode, space: LatentSpace, axes: Tensor) -> Scale:
         return Scale(axes, 0.25, 8.0)  # The decoder has no scale of its own.
     threshold = min(0.2, max(changes) / 2)
     rung = next(i for i, change in enumerate(changes) if change >= threshold)
-    low = table[rung][0] * 2 ** ((threshold - changes[rung]) / (changes[rung] - changes[rung - 1]))
-    last_growing = max((radius for radius, _, growth in table if growth > 1.4), default=low)
-    return Scale(axes, low, min(max(last_growing, 2 * low), 32 * low))
+    bent = table[rung][0] * 2 ** ((threshold - changes[rung]) / (changes[rung] - changes[rung - 1]))
+    # A decoder that saturates was trained near where it does. One that grows for ever shows only where it first bends.
+    saturated = max([bent, *(radius for radius, _, growth in table if growth > 1.4)])
+    if saturated < 64 * bent:
+        return Scale(axes, 0.6 * saturated, 1.8 * saturated)
+    return Scale(axes, 2 * bent, 32 * bent)
 
 
 def sample_latents(space: LatentSpace, scale: Scale, count: int) -> Tensor:

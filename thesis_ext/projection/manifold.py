@@ -99,7 +99,11 @@ class Manifold:
         """Sums of the weights stand in for a copy of a large model; decoded probes show any change to its code."""
         view, dim = self.view, math.prod(self.view.flat.latent_shape)
         latents = torch.arange(1, 3 * dim + 1, dtype=view.dtype, device=view.device).square().sin().view(3, dim)
-        probes = view.flat.shaped(latents)
+        try:
+            probes = view.flat.shaped(latents)
+        except RuntimeError as error:
+            expected = f"{view.dtype} latents of shape {view.flat.latent_shape} on {view.device}"
+            raise ValueError(f"expected the decoder to accept {expected}, but it raised: {error}") from error
         if not isinstance(probes, Tensor) or probes.shape[:1] != (3,) or probes.dtype != view.dtype:
             found = f"{tuple(probes.shape)} and {probes.dtype}" if isinstance(probes, Tensor) else type(probes).__name__
             raise ValueError(f"expected the decoder to map 3 latents to a {view.dtype} tensor of 3 rows, got {found}")
@@ -109,7 +113,7 @@ class Manifold:
         if not _agree(probes, self.cache.get("probes", lambda: _repeatable(view.flat, latents, probes))):
             self.cache = Cache(self.cache.settings, self.cache.tensors)
             self.cache.get("probes", lambda: _repeatable(view.flat, latents, probes))
-        rows = self.cache.get("rows_per_pass", lambda: view.flat.rows_per_pass(latents))
+        rows = self.cache.get("rows_per_pass", lambda: view.flat.rows_per_pass(latents[0]))
         self.engine = AutogradEngine(view.flat, math.prod(self.output_shape), rows)
 
 

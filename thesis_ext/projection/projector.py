@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thesis_ext._ops.solve import Method, Solution
+from thesis_ext._ops.solve import Method
 from thesis_ext.projection import latent_space
 from thesis_ext.projection.anchors import MAX_ANCHORS, CompleteSearch, MaskedSearch, default_anchor_count
+from thesis_ext.projection.descent import Descent, default_starts, may_approximate
+from thesis_ext.projection.engines import Engine
 from thesis_ext.projection.latent_space import LatentSpace, Scale
 from thesis_ext.projection.manifold import Manifold
 from thesis_ext.projection.result import Projection, Status
@@ -72,9 +74,12 @@ class Projector:
     def _project_chunk(self, x: Tensor, mask: Tensor | None, init: Tensor | None) -> Projection:
         targets = observed_only(x, mask, self.space.dtype)
         complete = bool(targets.sum().isfinite())  # The common case: no NaN and no infinity.
-        starts = self._starts(targets, complete) if init is None else init.to(self.space.dtype)[:, None]
-        latents, _, evaluations, status = _best(self.engine.solve(self.method, targets, starts))
-        points, squares = self.engine.measure(latents, targets)
+        if init is None:
+            descent = Descent(self.engine, self.method, self._approximation(), race=self.settings.starts is None)
+            starts = self._starts(targets, complete)
+        else:
+            descent, starts = Descent(self.engine, self.method), init.to(self.space.dtype)[:, None]
+        latents, points, squares, evaluations, status = descent.run(targets, starts)
         if not complete:
             invalid = targets.isinf().any(1) | targets.isnan().all(1)
             status = status.masked_fill(invalid, Status.INVALID_INPUT)
@@ -89,7 +94,10 @@ class Projector:
         )
 
     def _start_count(self) -> int:
-        return self.settings.starts or 1
+        return self.settings.starts or default_starts(self.method, self.anchors is not None)
+
+    def _approximation(self) -> Engine | None:
+        return self.cache.get("approximation", self.engine.approximate) if may_approximate(self.method) else None
 
     def _starts(self, targets: Tensor, complete: bool) -> Tensor:
         """(rows, starts, dim). A row's starts depend on that row alone."""
@@ -146,17 +154,5 @@ class Projector:
             if bool((spread > 0).all()):
                 return anchors[:count], spread
         scale = self._scale()
-        spread = 1.5 * scale.low * scale.axes
+        spread = math.sqrt(scale.low * scale.high) * scale.axes
         return space.confine(space.centre() + spread * space.normal(count, space.generator())), spread
-
-
-def _best(solution: Solution) -> Solution:
-    """Each row's best start, with the evaluations of all its starts."""
-    latents, values, evaluations, statuses = solution
-    if values.shape[1] == 1:
-        return Solution(*(tensor[:, 0] for tensor in solution))
-    best = values.masked_fill(statuses == Status.NOT_FINITE, torch.inf).argmin(1)
-    rows = torch.arange(len(best), device=best.device)
-    return Solution(
-        latents[rows, best], values[rows, best], evaluations.sum(1, dtype=torch.int32), statuses[rows, best]
-    )

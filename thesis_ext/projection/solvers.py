@@ -30,8 +30,8 @@ class QuasiNewtonSolver:
     """Preconditioned L-BFGS from the nearest anchor. Each point stops on its own, and never ends worse than it began.
 
     Args:
-        tol: Stop when the predicted decrease falls below this fraction of the objective. By default it follows the
-            number of outputs n, as min(10⁻³, 2·10⁻⁹·n²) in float32, and is 10⁻²² in float64.
+        tol: Stop when the predicted decrease falls below this fraction of the objective. By default it is 10⁻⁶ for
+            each output of the decoder, up to 10⁻³, in float32, and 10⁻²² in float64.
         max_evaluations: The most forward and backward passes for one start; 300 in float32 and 1,000 in float64.
     """
 
@@ -46,9 +46,9 @@ class QuasiNewtonSolver:
 
     def limits(self, outputs: int, dtype: torch.dtype) -> tuple[int, float]:
         """The budget and the tolerance, with the defaults filled in."""
-        # A decrease by the fraction δ moves each of n outputs by about √(δ/n) of the distance, so wide outputs can stop
-        # sooner; narrow ones are also cheap to polish.
-        budget, tol = (1000, 1e-22) if dtype == torch.float64 else (300, min(1e-3, 2e-9 * outputs**2))
+        # A decrease by the fraction δ moves each of n outputs by about √(δ/n) of the distance, so this asks the same
+        # accuracy of a cell whatever their number.
+        budget, tol = (1000, 1e-22) if dtype == torch.float64 else (300, min(1e-3, 1e-6 * outputs))
         return int(self.max_evaluations or budget), tol if self.tol is None else float(self.tol)
 
 

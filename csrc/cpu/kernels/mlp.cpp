@@ -15,6 +15,12 @@ void apply_activation(const Layer& layer, float* values, float* slopes, int64_t 
   });
 }
 
+// Lays out the next layer of `mlp.quantized`.
+QuantizedLayer take_quantized_layer(Arena& arena, const Layer& layer) {
+  if (!is_worth_quantizing(layer.inputs, layer.outputs)) return {};
+  return {take_quantized(arena, layer.inputs, layer.outputs), take_quantized(arena, layer.outputs, layer.inputs)};
+}
+
 }  // namespace
 
 MlpTile::MlpTile(const Mlp& mlp, int depth, int capacity, bool with_backward, Arena& arena)
@@ -23,8 +29,9 @@ MlpTile::MlpTile(const Mlp& mlp, int depth, int capacity, bool with_backward, Ar
       input_stride_(padded(mlp.layers[0].inputs)),
       output_stride_(depth ? padded(mlp.layers[depth - 1].outputs) : input_stride_),
       packed_(arena.take<PackedLayer>(depth)),
+      quantized_(arena.take<QuantizedLayer>(depth)),
       slopes_(arena.take<float*>(depth)) {
-  Arena weights(mlp.packed);
+  Arena weights(mlp.packed), integers(mlp.quantized);
   int widest[2] = {input_stride_, 0};
   for (int l = 0; l < depth; ++l) {
     const int width = padded(layers_[l].outputs);
@@ -33,6 +40,7 @@ MlpTile::MlpTile(const Mlp& mlp, int depth, int capacity, bool with_backward, Ar
     float* slopes = has_slopes ? arena.take(int64_t{capacity} * width) : nullptr;
     if (!packed_) continue;  // The arena is only counting.
     packed_[l] = take_layer(weights, mlp, layers_[l]);
+    quantized_[l] = take_quantized_layer(integers, layers_[l]);
     slopes_[l] = slopes;
   }
   for (int i = 0; i < 2; ++i) buffers_[i] = arena.take(int64_t{capacity} * widest[i]);
@@ -43,8 +51,12 @@ void MlpTile::forward(int rows) {
     const Layer& layer = layers_[l];
     float *in = buffers_[l % 2], *out = buffers_[(l + 1) % 2];
     const int width = padded(layer.outputs);
-    multiply(rows, in, padded(layer.inputs), {packed_[l].forward, layer.inputs, layer.outputs}, packed_[l].bias, 0, out,
-             width);
+    if (quantized_[l].forward.words) {
+      multiply(rows, in, quantized_[l].forward, packed_[l].bias, out);
+    } else {
+      multiply(rows, in, padded(layer.inputs), {packed_[l].forward, layer.inputs, layer.outputs}, packed_[l].bias, 0,
+               out, width);
+    }
     if (layer.activation != Activation::kIdentity) apply_activation(layer, out, slopes_[l], int64_t{rows} * width);
   }
 }
@@ -57,8 +69,12 @@ void MlpTile::backward(int rows) {
     if (const float* slopes = slopes_[l]) {
       for (int64_t i = 0; i < int64_t{rows} * width; i += kLanes) store(out + i, load(out + i) * load(slopes + i));
     }
-    multiply(rows, out, width, {packed_[l].backward, layer.outputs, layer.inputs}, nullptr, 0, in,
-             padded(layer.inputs));
+    if (quantized_[l].backward.words) {
+      multiply(rows, out, quantized_[l].backward, nullptr, in);
+    } else {
+      multiply(rows, out, width, {packed_[l].backward, layer.outputs, layer.inputs}, nullptr, 0, in,
+               padded(layer.inputs));
+    }
   }
 }
 
@@ -69,6 +85,20 @@ int64_t packed_mlp_size<kIsa>(const Mlp& mlp) {
   Arena counter;
   for (int l = 0; l < mlp.depth; ++l) take_layer(counter, mlp, mlp.layers[l]);
   return counter.bytes() / sizeof(float);
+}
+
+template <>
+int64_t quantize_mlp<kIsa>(const Mlp& mlp) {
+  Arena floats(mlp.packed), integers(mlp.quantized);
+  for (int l = 0; l < mlp.depth; ++l) {
+    const Layer& layer = mlp.layers[l];
+    const PackedLayer from = take_layer(floats, mlp, layer);
+    const QuantizedLayer to = take_quantized_layer(integers, layer);
+    if (!to.forward.words) continue;
+    quantize({from.forward, layer.inputs, layer.outputs}, to.forward);
+    if (from.backward) quantize({from.backward, layer.outputs, layer.inputs}, to.backward);
+  }
+  return integers.bytes();
 }
 
 template <>

@@ -39,7 +39,7 @@ class TileSolver {
   void run(Tickets& tickets) {
     for (int live = 0; (live = refill(live, tickets)) > 0;) {
       evaluate(live);
-      live = advance(live);
+      live = advance_any(live);
     }
   }
 
@@ -72,9 +72,25 @@ class TileSolver {
     tile_.backward(live);
   }
 
+  // With few coordinates the solver's loops cost more than their bodies, so the compiler is told their length.
+  int advance_any(int live) {
+    switch (p_.solver.latent.dim) {
+      case 1:
+        return advance<1>(live);
+      case 2:
+        return advance<2>(live);
+      case 3:
+        return advance<3>(live);
+      default:
+        return advance<0>(live);
+    }
+  }
+
   // Steps every job, moves the slots of those still running to the front, and returns their number.
+  template <int kDim>
   int advance(int live) {
-    const Solver solver = p_.solver;
+    Solver solver = p_.solver;
+    if (kDim) solver.latent.dim = kDim;
     int running = 0;
     for (int r = 0; r < live; ++r) {
       const Slot slot = slots_[r];

@@ -1,0 +1,33 @@
+// Matrix products in 16-bit integers: twice the speed of float32, and half the memory traffic.
+//
+// Each row of the left matrix and each column of the right is scaled to a Euclidean length just under 2^15. By the
+// Cauchy-Schwarz inequality no sum then leaves 32 bits, and its error is about 4e-4 of its typical size.
+#pragma once
+
+#include "cpu/arena.h"
+#include "cpu/gemm.h"
+
+namespace tx::cpu {
+inline namespace TX_ISA {
+
+// Laid out like a PackedMatrix whose words hold the two numbers at depths 2k and 2k + 1.
+struct QuantizedMatrix {
+  int32_t* words;
+  float* units;  // [padded(width)]: what 1 stands for in each column.
+  int depth, width;
+};
+
+// Whether this CPU multiplies integers faster than floats, and a matrix is large enough to repay the conversions.
+bool is_worth_quantizing(int depth, int width);
+
+TX_INLINE QuantizedMatrix take_quantized(Arena& arena, int depth, int width) {
+  return {arena.take<int32_t>(packed_size(ceil_div(depth, 2), width)), arena.take(padded(width)), depth, width};
+}
+
+void quantize(PackedMatrix from, QuantizedMatrix to);
+
+// c = bias + a b, where `bias` may be null. Rows of a hold padded(b.depth) floats, and are overwritten.
+void multiply(int rows, float* a, const QuantizedMatrix& b, const float* bias, float* c);
+
+}  // namespace TX_ISA
+}  // namespace tx::cpu
