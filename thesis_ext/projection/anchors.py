@@ -3,25 +3,37 @@
 A search is a small linear network whose outputs rank the anchors, so the `nearest` kernel runs it for any decoder.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from thesis_ext._ops import mlp as mlp_ops
 from thesis_ext._ops.mlp import Dense, pack_mlp
-
-Decode = Callable[[Tensor], Tensor]
+from thesis_ext.projection.latent_space import Decode
+from thesis_ext.projection.reference import decode_reference
 
 MAX_ANCHORS = 16384
 MAX_STARTS = 1024
-_RANK = 48
+_RANK, _MOST_RANK = 48, 256
 _BLOCK_CELLS = 2**21  # Decoded anchors are never all held at once.
 
 
 def default_anchor_count(dim: int, outputs: int, fused: bool) -> int:
     """Fewer anchors cover few dimensions, and fewer are affordable when each is a large image."""
     return max(64, min(4096 if fused else 1024, 512 << min(dim, 4), 2**24 // outputs))
+
+
+class LinearMap:
+    """Linear layers in the `decode` kernel where it runs, so that a row's result does not depend on its batch."""
+
+    def __init__(self, layers: list[Dense]) -> None:
+        self.layers = layers
+        self.mlp = pack_mlp(layers, backward=False) if layers[0].weight.is_cpu else None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return decode_reference(self.layers, rows) if self.mlp is None else mlp_ops.decode(*self.mlp, rows, None)[0]
 
 
 class AnchorSearch:
@@ -34,55 +46,57 @@ class AnchorSearch:
         order = torch.arange(-(-len(latents) // groups) * groups, device=latents.device) % len(latents)
         scores = Dense(weight.where(usable[:, None], 0.0)[order], bias.where(usable, torch.inf)[order])
         self.latents, self.groups = latents[order], groups
-        self.layers = [*layers[:-1], scores]
-        self.mlp = pack_mlp(self.layers, backward=False) if latents.is_cpu else None
+        self.scores = LinearMap([*layers[:-1], scores])
 
     def __call__(self, queries: Tensor) -> Tensor:
         """The starts, (rows, groups, dim)."""
-        if self.mlp is not None:
-            return self.latents[mlp_ops.nearest(*self.mlp, queries, self.groups)]
+        if self.scores.mlp is not None:
+            return self.latents[mlp_ops.nearest(*self.scores.mlp, queries, self.groups)]
         size = len(self.latents) // self.groups
         offsets = size * torch.arange(self.groups, device=queries.device)
-        found = []
-        for scores in queries.split(max(1, 8 * _BLOCK_CELLS // len(self.latents))):
-            for layer in self.layers:
-                scores = torch.addmm(layer.bias, scores, layer.weight.T)
-            found.append(scores.unflatten(1, (self.groups, size)).argmin(2) + offsets)
+        blocks = queries.split(max(1, 8 * _BLOCK_CELLS // len(self.latents)))
+        found = [self.scores(block).unflatten(1, (self.groups, size)).argmin(2) + offsets for block in blocks]
         return self.latents[torch.cat(found)]
 
 
 class CompleteSearch:
-    """For rows with every cell observed. Wide outputs are compared in the anchors' leading principal directions."""
+    """For rows with every cell observed. Wide outputs are compared in the anchors' leading principal directions.
 
-    def __init__(self, decode: Decode, latents: Tensor, outputs: int, groups: int, prior: float) -> None:
+    With `guess`, the last start is not an anchor but a linear estimate of the latent, fitted to the anchors. In many
+    dimensions no sample is dense, and this start often finds a deeper minimum than the nearest anchor does.
+    """
+
+    def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: float, guess: bool) -> None:
         blocks = _decoded_blocks(decode, latents, outputs)
         first = next(blocks)
-        centre = _centre(first)
-        if outputs <= 2 * _RANK:
-            layers = [Dense(torch.eye(outputs, dtype=first.dtype, device=first.device), -centre)]
-            features = torch.cat([first, *blocks]) - centre
+        centre, rank = _centre(first), min(max(_RANK, 2 * latents.shape[1]), _MOST_RANK)
+        if outputs <= 2 * rank:
+            basis = torch.eye(outputs, dtype=first.dtype, device=first.device)
         else:
-            basis = _principal_directions(first[:512] - centre)
-            layers = [Dense(basis.T, -centre @ basis)]
-            features = torch.cat([(first - centre) @ basis, *((block - centre) @ basis for block in blocks)])
+            basis = _principal_directions(first[: 2 * _MOST_RANK] - centre, rank)
+        features = torch.cat([(block - centre) @ basis for block in itertools.chain([first], blocks)])
+        to_features = Dense(basis.T, -centre @ basis)
         # ‖q − a‖² less ‖q‖², which is the same for every anchor.
-        self.search = AnchorSearch(latents, [*layers, Dense(-2 * features, features.square().sum(1))], groups, prior)
+        scores = Dense(-2 * features, features.square().sum(1))
+        self.search = AnchorSearch(latents, [to_features, scores], starts - guess, prior)
+        self.guess = LinearMap([to_features, _regression(features, latents)]) if guess else None
 
     def __call__(self, targets: Tensor) -> Tensor:
-        return self.search(targets.float())
+        starts = self.search(targets.float())
+        return starts if self.guess is None else torch.cat([starts, self.guess(targets.float())[:, None]], dim=1)
 
 
 class MaskedSearch:
     """For rows with unobserved cells. It needs the anchors at full width, so it takes as many as fit in 32 MB."""
 
-    def __init__(self, decode: Decode, latents: Tensor, outputs: int, groups: int, prior: float) -> None:
+    def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: float) -> None:
         latents = latents[: max(64, 2 * _BLOCK_CELLS // outputs // 3)]
         points = torch.cat(list(_decoded_blocks(decode, latents, outputs)))
         self.centre = _centre(points)
         points -= self.centre
         # Σ m·(x − a)² less Σ m·x² is linear in (m·x, m).
         scores = Dense(torch.cat([-2 * points, points.square()], dim=1), points.new_zeros(len(points)))
-        self.search = AnchorSearch(latents, [scores], groups, prior)
+        self.search = AnchorSearch(latents, [scores], starts, prior)
 
     def __call__(self, targets: Tensor) -> Tensor:
         return self.search(torch.cat([(targets.float() - self.centre).nan_to_num(0.0), ~targets.isnan()], dim=1))
@@ -97,10 +111,21 @@ def _centre(points: Tensor) -> Tensor:
     return points[:33].nanmedian(0).values.nan_to_num(0.0, 0.0, 0.0)
 
 
-def _principal_directions(points: Tensor) -> Tensor:
+def _principal_directions(points: Tensor, rank: int) -> Tensor:
     """(outputs, rank), orthonormal: subspace iteration from the first rows, with all rows scaled to length one."""
     points = (points / points.norm(dim=1, keepdim=True)).nan_to_num(0.0, 0.0, 0.0)
-    basis = points[:_RANK].T
+    basis = points[:rank].T
     for _ in range(2):
         basis = torch.linalg.qr(points.T @ (points @ basis)).Q
     return basis
+
+
+def _regression(features: Tensor, latents: Tensor) -> Dense:
+    """Ridge regression of the latents on the features, over the anchors whose features are finite."""
+    usable = features.isfinite().all(1)
+    x, y = (tensor[usable].to("cpu", torch.float64) for tensor in (features, latents))
+    centred = x - x.mean(0)
+    gram = centred.T @ centred
+    gram.diagonal().add_(1e-2 * gram.diagonal().mean() + 1e-300)
+    weight = torch.linalg.solve(gram, centred.T @ y).T
+    return Dense(weight.to(features), (y.mean(0) - weight @ x.mean(0)).to(features))

@@ -11,8 +11,8 @@ from thesis_ext.projection.engines import Engine
 from thesis_ext.projection.result import Status
 
 _AMPLE_BUDGET = 100  # A smaller budget of evaluations goes whole into one exact run.
-_RACERS = 2
-_HEAT = 4  # Evaluations for each start in a race.
+GUESS_FROM_DIM = 8
+_HEAT = 3  # Evaluations for each start in a race.
 
 
 class Answer(NamedTuple):
@@ -27,9 +27,12 @@ def _has_room(method: Method) -> bool:
     return method.name == "quasi_newton" and method.max_evaluations >= _AMPLE_BUDGET
 
 
-def default_starts(method: Method, has_anchors: bool) -> int:
-    """Sampled anchors lie farther from the data than training codes do, so several of them are raced."""
-    return _RACERS if _has_room(method) and not has_anchors else 1
+def default_starts(method: Method, dim: int, has_anchors: bool) -> int:
+    """Sampled anchors lie farther from the data than training codes do, so a few starts are raced.
+
+    A second anchor helps while the sample is dense, and the linear guess once it is sparse.
+    """
+    return 1 + (dim < 16) + (dim >= GUESS_FROM_DIM) if _has_room(method) and not has_anchors else 1
 
 
 def may_approximate(method: Method) -> bool:

@@ -9,9 +9,9 @@ from torch import Tensor
 from thesis_ext._ops.solve import Method
 from thesis_ext.projection import latent_space
 from thesis_ext.projection.anchors import MAX_ANCHORS, CompleteSearch, MaskedSearch, default_anchor_count
-from thesis_ext.projection.descent import Descent, default_starts, may_approximate
+from thesis_ext.projection.descent import GUESS_FROM_DIM, Descent, default_starts, may_approximate
 from thesis_ext.projection.engines import Engine
-from thesis_ext.projection.latent_space import LatentSpace, Scale
+from thesis_ext.projection.latent_space import Decode, LatentSpace, Scale
 from thesis_ext.projection.manifold import Manifold
 from thesis_ext.projection.result import Projection, Status
 from thesis_ext.projection.solvers import AdamSolver, Solver
@@ -94,7 +94,7 @@ class Projector:
         )
 
     def _start_count(self) -> int:
-        return self.settings.starts or default_starts(self.method, self.anchors is not None)
+        return self.settings.starts or default_starts(self.method, self.space.dim, self.anchors is not None)
 
     def _approximation(self) -> Engine | None:
         return self.cache.get("approximation", self.engine.approximate) if may_approximate(self.method) else None
@@ -106,19 +106,24 @@ class Projector:
             draw = self.cache.get("draw", lambda: self.space.normal(count, self.space.generator()))
             return draw.expand(len(targets), -1, -1)
         if complete:
-            return self._search(CompleteSearch, targets)
+            return self._search_complete(targets)
         starts = targets.new_empty(len(targets), count, self.space.dim)
         masked = targets.isnan().any(1)
-        for kind, rows in ((MaskedSearch, masked), (CompleteSearch, ~masked)):
+        for search, rows in ((self._search_masked, masked), (self._search_complete, ~masked)):
             if rows.any():
-                starts[rows] = self._search(kind, targets[rows])
+                starts[rows] = search(targets[rows])
         return starts
 
-    def _search(self, kind: type[CompleteSearch | MaskedSearch], targets: Tensor) -> Tensor:
-        arguments = self.manifold.outputs, self._start_count(), self.settings.prior
-        return self.cache.get(kind.__name__, lambda: kind(self.engine.decode, self._anchor_latents(), *arguments))(
-            targets
-        )
+    def _search_complete(self, targets: Tensor) -> Tensor:
+        guess = self.anchors is None and self._start_count() > 1 and self.space.dim >= GUESS_FROM_DIM
+        return self.cache.get("complete", lambda: CompleteSearch(*self._search_arguments(), guess))(targets)
+
+    def _search_masked(self, targets: Tensor) -> Tensor:
+        return self.cache.get("masked", lambda: MaskedSearch(*self._search_arguments()))(targets)
+
+    def _search_arguments(self) -> tuple[Decode, Tensor, int, int, float]:
+        latents = self._anchor_latents()
+        return self.engine.decode, latents, self.manifold.outputs, self._start_count(), self.settings.prior
 
     def _anchor_latents(self) -> Tensor:
         """The anchors in a seeded order, so that any run of them is a fair sample."""
