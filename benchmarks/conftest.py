@@ -1,0 +1,64 @@
+"""Every benchmark times one contender on one case, through the `measure` fixture. `report.py` lays them side by side."""
+
+import ctypes
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.conftest import data_dir  # noqa: F401
+
+SECONDS_PER_CONTENDER = 1.0
+
+
+def _timed(function):
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
+def _memory(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def _reset_peak_memory():
+    """Returns the resident megabytes from which the peak is counted, or None where Linux's counters are absent."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        return _memory("VmRSS")
+    return None
+
+
+@pytest.fixture
+def measure(benchmark):
+    """`measure(case, contender, function, check)` checks `function`'s answer, then times it and records its memory.
+
+    `case` is "Section: what is computed". Our contenders' names start with "thesis-ext". `check(answer)` asserts what it
+    must, and may return the answer's quality as a short text. `scale` multiplies the time, for a peer that is timed on a
+    part of the job. Returns the answer; `benchmark.extra_info` holds "peak_mb".
+    """
+
+    def run(case, contender, function, check, scale=1.0):
+        answer, seconds = _timed(function)
+        benchmark.group = case
+        benchmark.extra_info.update(contender=contender, quality=check(answer), scale=scale)
+        resident = _reset_peak_memory()
+        if seconds < 3 * SECONDS_PER_CONTENDER:  # The first call may have compiled or filled caches.
+            seconds = _timed(function)[1]
+        rounds = min(200, max(3 if seconds < SECONDS_PER_CONTENDER else 1, int(SECONDS_PER_CONTENDER / seconds)))
+        benchmark.pedantic(function, rounds=rounds)
+        benchmark.extra_info["peak_mb"] = resident and max(0.0, _memory("VmHWM") - resident)
+        return answer
+
+    return run
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads for one benchmark."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
