@@ -4,17 +4,25 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: install demo test lint format clean
+# `make install` and `make demo` build the CUDA kernels for this machine's GPUs alone, and not at all if it has none.
+GPUS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*'))
+BUILD = THESIS_EXT_CUDA=$${THESIS_EXT_CUDA-$(if $(GPUS),,0)} TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST-$(GPUS)}" \
+	CMAKE_ARGS="-DTX_WERROR=OFF -DTX_SHIM=OFF -DTX_SANITIZE=OFF $(CMAKE_ARGS)"
+# `make test` builds them wherever there is an nvcc, and fails on any warning or register spill.
+test: BUILD = TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST-7.5 9.0 $(GPUS)}" \
+	CMAKE_ARGS="-DTX_WERROR=ON -DTX_SHIM=ON -DTX_SANITIZE=ON $(CMAKE_ARGS)"
+
+.PHONY: install demo test lint format clean gpu-check check-installs
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -c constraints.txt setuptools pybind11 cmake ninja --upgrade
-	THESIS_EXT_CUDA=0 $(VENV)/bin/pip install --quiet -c constraints.txt --no-build-isolation --editable '.[dev]'
+	$(BUILD) $(VENV)/bin/pip install --quiet -c constraints.txt --no-build-isolation --editable '.[dev]'
 	touch $@
 
 # Ninja rebuilds only what changed.
 install: $(VENV)/installed
-	CMAKE_ARGS="-DTX_WERROR=ON $(CMAKE_ARGS)" $(VENV)/bin/python setup.py --quiet build_ext --inplace
+	$(BUILD) $(VENV)/bin/python setup.py --quiet build_ext --inplace
 
 demo: install
 	$(VENV)/bin/thesis-ext demo
@@ -27,6 +35,14 @@ lint: install
 
 test: lint
 	$(VENV)/bin/pytest
+	$(VENV)/bin/python tools/check_kernels.py
+
+# These two use the Python at hand, and need no `make install`.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(if $(REHEARSE),--rehearse)
+
+check-installs:
+	$(PYTHON) tools/check_installs.py $(CHECKS)
 
 format: install
 	$(VENV)/bin/ruff check --fix .

@@ -11,6 +11,7 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+ROOT = Path(__file__).parent.resolve()
 CPU = Extension("thesis_ext._native", sources=[])
 CUDA = Extension("thesis_ext._cuda", sources=[], optional=True)
 
@@ -25,8 +26,8 @@ class CMakeBuild(build_ext):
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         # A build folder left by an isolated build names tools that are gone, so each environment gets its own.
-        folder = Path(self.build_temp, f"cmake-{zlib.crc32(pybind11.get_cmake_dir().encode()):08x}")
-        subprocess.run(["cmake", "-S", Path(__file__).parent.resolve(), "-B", folder, *options], check=True)
+        folder = ROOT / "build" / f"cmake-{zlib.crc32(pybind11.get_cmake_dir().encode()):08x}"
+        subprocess.run(["cmake", "-S", ROOT, "-B", folder, *options], check=True)
         subprocess.run(["cmake", "--build", folder], check=True)
 
     def copy_extensions_to_source(self) -> None:

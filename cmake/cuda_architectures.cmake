@@ -1,10 +1,8 @@
 # Turns a list written as for TORCH_CUDA_ARCH_LIST, such as "8.0 9.0a+PTX" or "Ampere", into CMake's architectures.
 # `supported` lists what nvcc can build, such as "75;80". An empty `wanted` gives the default.
 function(tx_cuda_architectures result wanted supported)
-  if(wanted STREQUAL "native")
-    set(${result} native PARENT_SCOPE)
-    return()
-  endif()
+  list(SORT supported COMPARE NATURAL)
+  list(GET supported -1 newest)
   if(wanted STREQUAL "")
     # Machine code runs on later GPUs of its major version, and the driver compiles the PTX for newer ones still.
     set(wanted "7.5 8.0 9.0+PTX")
@@ -24,6 +22,10 @@ function(tx_cuda_architectures result wanted supported)
       message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST holds '${entry}'; expected entries such as 8.6, 9.0+PTX or Hopper")
     endif()
     set(number ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+    if(number GREATER newest)  # The driver can still compile the PTX for it.
+      list(APPEND found ${newest}-virtual)
+      continue()
+    endif()
     # Lists are often written for PyTorch's own build, and name GPUs older than these kernels or this nvcc support.
     if(number LESS 75 OR NOT number IN_LIST supported)
       message(WARNING "Leaving out CUDA architecture ${entry}: the kernels need 7.5 or later, and nvcc knows ${supported}")

@@ -11,7 +11,7 @@
 #define __device__
 #define __host__
 #define __grid_constant__
-#define __forceinline__ inline __attribute__((always_inline))
+#define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
 // Valid on the one extern array, and an error on a local variable, which here would be private to its fiber.
