@@ -81,15 +81,19 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   });
 }
 
+TileNeeds decode_needs(const Mlp& mlp) { return {mlp, mlp.depth, false, 0}; }
+
 TileNeeds nearest_needs(const Mlp& mlp) {
   return {mlp, mlp.depth - 1, false, 1 + lesser(ceil_div(mlp.layers[mlp.depth - 1].outputs, 4), kPanelQuads)};
 }
 
 }  // namespace
 
+int64_t decode_row_bytes(const Mlp& mlp) { return row_bytes(decode_needs(mlp)); }
+
 int64_t decode(const DecodeParams& params, Launch launch) {
   if (params.rows == 0 || !launch.workspace) return 0;
-  const TilePlan plan = plan_tiles({params.mlp, params.mlp.depth, false, 0}, params.rows, 1, launch.device);
+  const TilePlan plan = plan_tiles(decode_needs(params.mlp), params.rows, 1, launch.device);
   start("decode", decode_kernel, plan.shape, launch, params, plan.tile);
   return 0;
 }

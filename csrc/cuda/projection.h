@@ -10,7 +10,8 @@ int64_t packed_mlp_size(const Mlp& mlp);  // In floats.
 int64_t pack_mlp(const PackParams& params, Launch launch);
 
 // The shared memory that one row takes. A device with less cannot run the kernel.
-int64_t solve_row_bytes(const Mlp& mlp);  // It covers `decode` too.
+int64_t solve_row_bytes(const Mlp& mlp);
+int64_t decode_row_bytes(const Mlp& mlp);
 int64_t nearest_row_bytes(const Mlp& mlp);
 
 int64_t decode(const DecodeParams& params, Launch launch);

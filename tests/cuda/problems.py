@@ -54,4 +54,4 @@ class Problem:
 
     def solve(self, method, rows=slice(None)):
         targets, starts = self.targets[rows].to(self.device), self.starts[rows, None].to(self.device)
-        return Solution(*(tensor[:, 0].cpu() for tensor in solve_ops.solve(*self.mlp, *method, targets, starts)))
+        return Solution(*(tensor[:, 0].cpu() for tensor in solve_ops.solve(*self.mlp, *method, None, targets, starts)))

@@ -96,7 +96,7 @@ def test_a_row_does_not_depend_on_its_tile(device, sizes, rows):
 def test_each_start_is_solved_for_its_own_row(device):
     problem = Problem((3, 20, 11), 4, device)
     method, starts = problem.quasi_newton(4), normal(4, 3, 3)
-    together = solve_ops.solve(*problem.mlp, *method, problem.targets.to(device), starts.to(device))
+    together = solve_ops.solve(*problem.mlp, *method, None, problem.targets.to(device), starts.to(device))
     for i in range(3):
         problem.starts = starts[:, i]
         assert_close(tuple(problem.solve(method)), tuple(tensor[:, i].cpu() for tensor in together), atol=0, rtol=0)

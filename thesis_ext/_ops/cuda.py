@@ -42,6 +42,10 @@ class Runtime:
         with torch.cuda.device(device):
             return torch.cuda.is_current_stream_capturing()
 
+    def finish(self, device: torch.device) -> None:
+        """Wait for the work on the current stream."""
+        torch.cuda.current_stream(device).synchronize()
+
     def capability(self, device: torch.device) -> tuple[int, int]:
         return torch.cuda.get_device_capability(device)
 

@@ -76,7 +76,9 @@ class Mlp(NamedTuple):
 MLP_SCHEMA = "Tensor packed, int[] sizes, int[] activations, float[] parameters, bool backward"
 
 
-def gpu_obstacle(kernel: Literal["solve", "nearest"], sizes: Sequence[int], device: torch.device) -> str | None:
+def gpu_obstacle(
+    kernel: Literal["solve", "decode", "nearest"], sizes: Sequence[int], device: torch.device
+) -> str | None:
     """Why a CUDA kernel cannot run an MLP of these sizes on this GPU; None if it can."""
     if not cuda.usable(device):
         return cuda.obstacle(device)
@@ -107,7 +109,7 @@ def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
 
 def quantize_mlp(mlp: Mlp) -> Tensor | None:
     """The MLP's large matrices in 16-bit integers (see csrc/cpu/quantized.h), or None if that would gain nothing."""
-    size = native.quantize_mlp(mlp.layout()) if mlp.packed.is_cpu else 0
+    size = native.quantize_mlp(mlp.layout()) if mlp.packed.is_cpu and not cuda.is_gpu(mlp.packed.device) else 0
     if size < mlp.packed.nbytes // 4:  # Less than half of the weights.
         return None
     quantized = workspace(size)

@@ -20,6 +20,7 @@ void bind_cuda_projection(py::module_& m) {
   bind_kernel(m, "packed_mlp_size", cuda::packed_mlp_size);
   bind_kernel(m, "pack_mlp", cuda::pack_mlp);
   bind_kernel(m, "solve_row_bytes", cuda::solve_row_bytes);
+  bind_kernel(m, "decode_row_bytes", cuda::decode_row_bytes);
   bind_kernel(m, "nearest_row_bytes", cuda::nearest_row_bytes);
   bind_kernel(m, "decode", cuda::decode);
   bind_kernel(m, "nearest", cuda::nearest);

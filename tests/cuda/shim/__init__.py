@@ -57,6 +57,9 @@ class ShimRuntime(cuda.Runtime):
     def is_capturing(self, device):
         return self.capturing
 
+    def finish(self, device):
+        assert not self.capturing
+
     def capability(self, device):
         return self.compute_capability
 
