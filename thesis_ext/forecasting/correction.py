@@ -1,4 +1,4 @@
-"""The network's part of a forecast: a `CausalIB` that predicts the ridge forecast's errors, and their spread."""
+"""The network's part of a forecast: a `CausalIB` that predicts the linear forecast's errors, and their spread."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from thesis_ext.bottleneck import CausalIB
 
+from .blend import Blend
 from .grid import WINDOW, Grid
 from .layout import Floats, Ints, Layout, spread
-from .ridge import Ridge
 
 STRIDE = WINDOW // 2  # A window yields forecasts for its second half, so each has read at least this many steps.
 MOST_DEVIATIONS = 8.0
@@ -23,17 +23,17 @@ class Correction:
     """A trained network, and how far validation trusts it."""
 
     network: CausalIB
-    units: Floats  # (network leads,): the usual size of the ridge forecast's errors, at usual volatility
+    units: Floats  # (network leads,): the usual size of the linear forecast's errors, at usual volatility
     weight: float  # The share of the predicted error that is added to the forecast.
     power: float  # Intervals widen with this power of the predicted spread.
 
-    def forecast(self, grid: Grid, ridge: Ridge, origins: Ints) -> tuple[Floats, Floats]:
-        """What to add to the ridge forecast, and a factor on the interval's width; both (origins, horizon)."""
+    def forecast(self, grid: Grid, blend: Blend, origins: Ints) -> tuple[Floats, Floats]:
+        """What to add to the linear forecast, and a factor on the interval's width; both (origins, horizon)."""
         window, back = np.divmod(origins[-1] - origins, STRIDE)
         used, window = np.unique(window, return_inverse=True)
         steps = origins[-1] - STRIDE * used[:, None] + np.arange(1 - WINDOW, 1)
         places, where = np.unique(steps.ravel(), return_inverse=True)
-        x, side = (as_tensor(each[where.reshape(steps.shape)]) for each in network_inputs(grid, ridge, places))
+        x, side = (as_tensor(each[where.reshape(steps.shape)]) for each in network_inputs(grid, blend, places))
         mean, std, _ = self.network.predict(x, side, samples=_PATHS)
         mean_at, std_at = (each.numpy()[window, WINDOW - 1 - back].astype(np.float64) for each in (mean, std))
         change = self.weight * mean_at * self.units * grid.volatility[origins, None]
@@ -45,27 +45,27 @@ def network_leads(layout: Layout) -> Ints:
     return spread(layout.horizon, 128, 64)
 
 
-def network_inputs(grid: Grid, ridge: Ridge, places: Ints) -> tuple[Floats, Floats]:
+def network_inputs(grid: Grid, blend: Blend, places: Ints) -> tuple[Floats, Floats]:
     """The encoder's input and the decoder's side information at each place. Both hold the calendar.
 
     Levels and the longer cycles are given only if the ridge forecast found them useful. Otherwise they tell the
     network little but the date, and it would learn the training rows by heart.
     """
     layout = grid.layout
-    cycles = [cycle for cycle in layout.cycles if cycle in ridge.penalties or cycle == "day"]
+    cycles = [cycle for cycle in layout.cycles if cycle in blend.ridge.penalties or cycle == "day"]
     calendar = np.hstack([np.empty((len(places), 0)), *(grid.waves(places, cycle, 2) for cycle in cycles)])
     leads = spread(layout.horizon, 4, 0)
     movement = layout.changes[0] * grid.volatility[places, None]
-    outlook = ridge.forecast(grid, places, leads) - grid.filled[places, None]
+    outlook = blend.forecast(grid, places, leads) - grid.filled[places, None]
     target = grid.filled[:, None]
     columns = [
         (target[places] - target[places - 1]) / movement,
         outlook / (movement * np.sqrt(leads)),
-        _level(target, places, layout, "level" in ridge.penalties),
+        _level(target, places, layout, "level" in blend.ridge.penalties),
         np.log(grid.volatility[places, None]),
         np.isnan(grid.target[places, None]),
         (grid.others[places] - grid.others[places - 1]) / (2 * np.array(layout.changes[1:])),
-        _level(grid.others, places, layout, "other columns' levels" in ridge.penalties),
+        _level(grid.others, places, layout, "other columns' levels" in blend.ridge.penalties),
         grid.stale[places].sum(axis=1, keepdims=True) / max(grid.stale.shape[1], 1),
         calendar,
     ]

@@ -1,16 +1,17 @@
-"""The stages of a fit: split by time, choose the ridge forecast, learn its correction, and calibrate."""
+"""The stages of a fit: split by time, choose the linear forecast, learn its correction, and calibrate."""
 
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
+from .blend import Blend, blend_weights
 from .frames import History
 from .grid import Grid, build_grid
 from .intervals import half_widths
 from .layout import Floats, Ints, latest_rows, plan_layout, rows_needed, validation_rows
 from .learning import Effort, learn_correction
-from .model import LAST_VALUE, MODEL, RIDGE, SEASONAL, Model
+from .model import Model
 from .repeats import Repeat
 from .ridge import choose_ridge, fit_ridge, log_error, sample
 
@@ -32,17 +33,15 @@ def fit_model(history: History, horizon: int, level: float, effort: Effort) -> t
     if np.isnan(grid.future(sample(validation, 1000), np.arange(1, horizon + 1))).all():
         raise ValueError(f"no two of the latest values lie within {horizon:,} steps of {layout.step} of each other")
 
-    repeat, penalties = effort.world.share(choose_ridge(calm, origins))
-    ridge = fit_ridge(calm, origins[origins + horizon <= split], repeat, penalties)
-    correction, beta, trials = learn_correction(calm, ridge, training, validation, effort)
-    model = Model(layout, _best_season(grid, origins), ridge, correction, RIDGE, {})
-    training, scored = (sample(each, _CALIBRATION_ERRORS // max(horizon, 500)) for each in (training, validation))
-    if (basis := _safe_basis(model, grid, scored)) != RIDGE:
-        model, beta = replace(model, basis=basis, correction=None), None
-    fitted, held_out = _relative_errors(model, grid, training), _relative_errors(model, grid, scored)
+    choice = effort.world.share(choose_ridge(calm, origins))
+    ridge = fit_ridge(calm, origins[origins + horizon <= split], choice)
+    blend = Blend(ridge, choice.repeats, blend_weights(choice, horizon))
+    correction, beta, trials = learn_correction(calm, blend, training, validation, effort)
+    model = Model(layout, _best_season(grid, origins), blend, correction, {})
+    fitted, held_out = _relative_errors(model, grid, training), _relative_errors(model, grid, validation)
     widths = {name: half_widths(held_out[name], fitted[name], len(validation), level) for name in held_out}
     # The latest rows matter most, so the ridge forecast is fitted again with them once they have served to validate.
-    ridge = fit_ridge(calm, origins[origins + horizon <= grid.known[-1]], repeat, penalties)
+    blend = replace(blend, ridge=fit_ridge(calm, origins[origins + horizon <= grid.known[-1]], choice))
 
     absent = np.diff(layout.step.positions(history.index)) - 1
     report = {
@@ -58,13 +57,13 @@ def fit_model(history: History, horizon: int, level: float, effort: Effort) -> t
         "columns": layout.columns[1:],
         "left_out": left_out,
         "seasonal_steps": model.seasonal.season,
-        "ridge_inputs": list(penalties),
-        "basis": model.basis,
+        "ridge_inputs": list(choice.penalties),
+        "ridge_share": float(blend.weights[0].mean()),
         "beta": beta,
         "network_weight": model.correction.weight if model.correction else 0.0,
         "trials": [asdict(trial) for trial in trials],
     }
-    return effort.world.share((replace(model, ridge=ridge, half_widths=widths), report))
+    return effort.world.share((replace(model, blend=blend, half_widths=widths), report))
 
 
 def check_rows(history: History, needed: int, purpose: str) -> None:
@@ -95,16 +94,7 @@ def _best_season(grid: Grid, origins: Ints) -> Repeat:
     )
 
 
-def _safe_basis(model: Model, grid: Grid, validation: Ints) -> str:
-    """The ridge forecast, unless a naive one clearly beats the model all through the validation rows."""
-    future = grid.future(validation, np.arange(1, model.layout.horizon + 1))
-    errors = {name: future - mean for name, (mean, _) in model.raw_forecasts(grid, validation).items()}
-    naive = min((LAST_VALUE, SEASONAL), key=lambda name: float(log_error(errors[name])))
-    gains = np.nansum(np.abs(errors[MODEL]) - np.abs(errors[naive]), axis=1)
-    throughout = all(third.sum() > 0 for third in np.array_split(gains, 3))
-    return naive if throughout and log_error(errors[naive]) < log_error(errors[MODEL]) - 0.1 else RIDGE
-
-
 def _relative_errors(model: Model, grid: Grid, origins: Ints) -> dict[str, Floats]:
+    origins = sample(origins, _CALIBRATION_ERRORS // max(model.layout.horizon, 500))
     future = grid.future(origins, np.arange(1, model.layout.horizon + 1))
     return {name: (future - mean) / spread for name, (mean, spread) in model.raw_forecasts(grid, origins).items()}

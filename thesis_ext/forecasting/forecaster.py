@@ -32,7 +32,7 @@ class Forecaster:
     """Forecasts the next `horizon` values of one column, with intervals, from its past, the other numeric columns and
     the calendar.
 
-    The forecast is a ridge regression, corrected by a `CausalIB` as far as validation rows bear the correction out.
+    A `CausalIB` corrects a blend of ridge regression and naive forecasts, as far as validation rows bear it out.
     Frames need times, in their index or in one column. Rows may come in any order, and have gaps and missing values.
 
     Args:
@@ -140,18 +140,16 @@ class Forecaster:
         return score_model(clone._fitted(), history, known[rows - 1])
 
     def describe(self) -> str:
-        """One sentence that says what the fitted forecast consists of, and why."""
-        model, report = self._fitted(), self.report_
+        """In plain words, what the fitted forecast consists of, and why."""
+        self._fitted()
+        report = self.report_
+        linear = f"The forecast blends ridge regression ({report['ridge_share']:.0%}) with repeats of the past"
         if report["network_weight"]:
-            return (
-                f"The forecast is the ridge forecast plus {report['network_weight']:.0%} of the network's correction "
-                f"(β = {report['beta']:g})."
-            )
+            share, beta = report["network_weight"], report["beta"]
+            return f"{linear}, and adds {share:.0%} of the network's correction (β = {beta:g})."
         if all(trial["collapsed"] for trial in report["trials"]):
-            why = "the network's code collapsed at every β tried, so it learned nothing from its inputs"
-        else:
-            why = "the network did not reliably improve on it in validation"
-        return f"The forecast is the {model.basis} baseline's: {why}."
+            return f"{linear}. The network is not used: its code collapsed at every β, so it learned nothing."
+        return f"{linear}. The network's correction is not used: it did not reliably help on the validation rows."
 
     def save(self, path: StrPath) -> None:
         """Write the fitted model atomically, as safetensors with plain settings."""
@@ -202,7 +200,7 @@ class Forecaster:
     def _rows_to_forecast(self) -> int:
         """A whole season, and the network's window. What the model reads from further back is filled in."""
         model = self._fitted()
-        return max(min(model.layout.reach, WINDOW), model.ridge.repeat.season + 1)
+        return max(min(model.layout.reach, WINDOW), model.layout.seasons[0] + 1)
 
     def _read_newer(self, frame: Frame) -> History:
         layout = self._fitted().layout

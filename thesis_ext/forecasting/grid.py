@@ -39,11 +39,14 @@ class Grid:
 
     @cached_property
     def volatility(self) -> Floats:
-        """How much the target has moved of late, as a multiple of what is usual; at least a fifth."""
-        window = max(3 * self.layout.seasons[0], 24)
-        changes = pd.Series(self.target).diff().abs() / self.layout.changes[0]
-        recent = changes.fillna(1.0).rolling(window, min_periods=1).mean()
-        return 0.2 + 0.8 * recent.to_numpy()
+        """How much the target has moved of late, in a step and in a season, as a multiple of what is usual."""
+        layout, target = self.layout, pd.Series(self.target)
+        window = max(3 * layout.seasons[0], 24)
+        ratios = [
+            (target.diff(lag).abs() / usual).fillna(1.0).rolling(window, min_periods=1).mean().to_numpy(np.float64)
+            for lag, usual in ((1, layout.changes[0]), (layout.fill_season, layout.seasonal_change))
+        ]
+        return 0.2 + 0.4 * (ratios[0] + ratios[1])
 
     def future(self, origins: Ints, leads: Ints) -> Floats:
         """The target at each lead after each origin, (origins, leads); NaN where there is no value."""
@@ -83,10 +86,10 @@ def _fill(target: Floats, season: int) -> Floats:
     values = pd.Series(target)
     phase = np.arange(len(target)) % season
     pattern = values.groupby(phase).ffill().shift(season)
-    offset = (values - pattern).ffill() if season > 1 else 0.0
-    filled = values.fillna(pattern + offset)
-    filled = filled.fillna(values.ffill()).clip(values.cummin().ffill(), values.cummax().ffill())
-    return filled.groupby(phase).bfill().bfill().to_numpy(np.float64)
+    offset = (values - pattern).ffill()
+    filled = values.fillna(pattern + offset).fillna(values.ffill()) if season > 1 else values.ffill()
+    filled = filled.groupby(phase).bfill().bfill()
+    return np.asarray(filled.clip(values.cummin().ffill(), values.cummax().ffill()), np.float64)
 
 
 def _seconds(index: pd.DatetimeIndex, places: Ints, length: int, layout: Layout) -> Floats:

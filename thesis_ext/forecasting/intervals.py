@@ -25,15 +25,18 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
 
     Args:
         held_out: (any, horizon) errors on validation rows, NaN where the target has no value.
-        fitted: (any, horizon) errors on training rows. They only help to tell how errors grow with the lead.
+        fitted: (any, horizon) errors on training rows. They help to tell how errors grow with the lead, and
+            widen the intervals if the validation rows were calmer than the rest. They never narrow them.
         origins: How many validation origins `held_out` was drawn from.
         level: The coverage wanted.
     """
-    growth = mean_size(np.concatenate([fitted, held_out]))
-    sizes = np.abs(held_out) / np.where(growth > 0, growth, 1.0)
+    both = np.concatenate([fitted, held_out])
+    growth = mean_size(both)
+    unit = np.where(growth > 0, growth, 1.0)
+    sizes = np.abs(held_out) / unit
     pooled = np.nanquantile(sizes, level)
     own = np.nanquantile(np.where(np.isnan(sizes).all(axis=0), pooled, sizes), level, axis=0)
     independent = max(2 * origins / (held_out.shape[1] + 1), 3)
     share = independent / (independent + 100)
     caution = stats.t.ppf(0.5 + level / 2, independent) / stats.norm.ppf(0.5 + level / 2)
-    return growth * (share * own + (1 - share) * pooled) * caution
+    return growth * np.maximum(share * own + (1 - share) * pooled, np.nanquantile(np.abs(both) / unit, level)) * caution

@@ -37,6 +37,7 @@ class Layout:
     centres: list[float]
     scales: list[float]
     changes: list[float]  # The mean absolute change of each scaled column from one value to the next.
+    seasonal_change: float  # The same for the target, over `fill_season` steps.
     floored: bool  # Whether the target behaves like a count or an amount, which cannot go below zero.
 
     @classmethod
@@ -79,20 +80,22 @@ def plan_layout(history: History, training: History, horizon: int) -> tuple[Layo
     others = [name for name in training.others if name not in left_out]
     columns = [training.target, *(training.others[name] for name in others)]
     centres, scales = [float(column.median()) for column in columns], [_scale(column) for column in columns]
-    target = pd.Series(training.target.to_numpy(), step.positions(training.index)).dropna()
+    target = _calm(training.target.set_axis(step.positions(training.index))) / scales[0]
+    fill_season = _fill_season(target, seasons)
     seconds = step.duration.total_seconds()
     layout = Layout(
         step=step,
         zone=_zone_name(history.index),
         horizon=horizon,
         seasons=seasons,
-        fill_season=_fill_season(target, seasons),
+        fill_season=fill_season,
         cycles=[name for name, length in CYCLE_SECONDS.items() if 2 * seconds <= length <= rows * seconds / 2],
         reach=max(min(max(4 * seasons[-1], 2 * horizon, 192), rows // 3), seasons[-1] + 1),
         columns=[str(column.name) for column in columns],
         centres=centres,
         scales=scales,
         changes=[_usual_change(column) / scale or 1.0 for column, scale in zip(columns, scales, strict=True)],
+        seasonal_change=change if (change := _distance(target, fill_season)) > 1e-6 else 1.0,
         floored=_piles_up_near_zero(history.target.dropna().to_numpy()),
     )
     return layout, left_out
@@ -122,11 +125,12 @@ def _seasons(step: Step, rows: int, training_rows: int) -> list[int]:
 
 def _fill_season(target: pd.Series, seasons: list[int]) -> int:
     """The shortest season that shows in the data: values one season apart are closer than those half a season apart."""
+    return next((each for each in seasons if _distance(target, each) < 0.9 * _distance(target, each // 2)), 1)
 
-    def distance(lag: int) -> float:
-        return float((target - target.set_axis(target.index + lag)).abs().mean())
 
-    return next((season for season in seasons if distance(season) < 0.9 * distance(season // 2)), 1)
+def _distance(target: pd.Series, lag: int) -> float:
+    """The mean absolute change over `lag` steps, of values indexed by their step."""
+    return float((target - target.set_axis(target.index + lag)).abs().mean())
 
 
 def _unusable_columns(training: History) -> dict[str, str]:

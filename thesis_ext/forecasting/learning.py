@@ -12,11 +12,12 @@ from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.bottleneck import CausalIB
 
+from .blend import Blend
 from .correction import MOST_DEVIATIONS, STRIDE, Correction, as_tensor, network_inputs, network_leads
 from .grid import WINDOW, Grid
 from .intervals import mean_size
 from .layout import Floats, Ints
-from .ridge import Ridge, chunks, log_error, sample
+from .ridge import chunks, log_error, sample
 from .training import COLLAPSED_KL, Recipe, Sequences, Trainer, gradients_on, measure
 
 _PATIENCE = 100  # Steps without a gain, on top of half as many as the best network took.
@@ -42,20 +43,20 @@ class Trial:
     beta: float
     steps: int  # After which the network was at its best.
     mae: float  # In the target's units, with the whole correction applied.
-    ridge_mae: float  # With none of it.
+    linear_mae: float  # With none of it.
     kl: float  # Nats per step: an upper bound on what the code keeps of the inputs.
-    information: float  # Nats per step that the network gains on the ridge forecast with errors of a fixed spread.
+    information: float  # Nats per step that the network gains on the linear forecast with errors of a fixed spread.
     collapsed: bool
 
 
 def learn_correction(
-    grid: Grid, ridge: Ridge, training: Ints, validation: Ints, effort: Effort
+    grid: Grid, blend: Blend, training: Ints, validation: Ints, effort: Effort
 ) -> tuple[Correction | None, float | None, list[Trial]]:
     """The best correction and its β, or None twice if no network helps; and how each β fared.
 
     `training` and `validation` are origins. No target after the first validation origin is trained on.
     """
-    task = _Task(grid, ridge, training, validation, effort)
+    task = _Task(grid, blend, training, validation, effort)
     trials, networks = [], []
     for beta in effort.betas:
         with gradients_on(), progress_bar(f"β = {beta:g}", effort.max_steps, effort.progress) as advance:
@@ -71,10 +72,10 @@ def learn_correction(
 
 
 class _Task:
-    """The ridge forecast's errors, as targets for training and for validation."""
+    """The linear forecast's errors, as targets for training and for validation."""
 
-    def __init__(self, grid: Grid, ridge: Ridge, training: Ints, validation: Ints, effort: Effort) -> None:
-        self.grid, self.ridge, self.effort = grid, ridge, effort
+    def __init__(self, grid: Grid, blend: Blend, training: Ints, validation: Ints, effort: Effort) -> None:
+        self.grid, self.blend, self.effort = grid, blend, effort
         first, split = int(training[0]) - WINDOW + 1, int(validation[0])
         places, leads = np.arange(first, validation[-1] + 1), network_leads(grid.layout)
         errors = np.concatenate([self._errors(part, leads).astype(np.float32) for part in chunks(places)])
@@ -83,7 +84,7 @@ class _Task:
         errors[(places[:, None] < split) & (places[:, None] + leads > split)] = np.nan
         self.units = 1.25 * mean_size(errors[: split - first]) + 1e-9  # A normal's deviation, from its mean size.
         targets = (errors / self.units).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
-        x, side = network_inputs(grid, ridge, places)
+        x, side = network_inputs(grid, blend, places)
         self.series = Sequences(*(as_tensor(each).to(effort.device) for each in (x, targets, side)))
         self.ends = torch.from_numpy(training - first)
         held_out = self.series.y.clone()
@@ -111,28 +112,28 @@ class _Task:
             advance(stretch, f"validation NLL {nll:.3f}")
         advance(effort.max_steps - step, f"best after {best_step} steps")
         best = best.cpu().requires_grad_(False)
-        change, _ = Correction(best, self.units, 1.0, 0.0).forecast(self.grid, self.ridge, self.origins)
-        mae, ridge_mae = effort.world.share((self._mae(change), self._mae(0.0)))
+        change, _ = Correction(best, self.units, 1.0, 0.0).forecast(self.grid, self.blend, self.origins)
+        mae, linear_mae = effort.world.share((self._mae(change), self._mae(0.0)))
         kl = min(kl, best_kl)  # An early checkpoint still holds some of the noise of its initial weights.
-        return best, Trial(beta, best_step, mae, ridge_mae, kl, self._fixed_nll() - best_nll, kl < COLLAPSED_KL)
+        return best, Trial(beta, best_step, mae, linear_mae, kl, self._fixed_nll() - best_nll, kl < COLLAPSED_KL)
 
     def trusted(self, network: CausalIB) -> Correction:
         """Weigh the network's change and its spread by how surely they help across the validation rows."""
-        change, width = Correction(network, self.units, 1.0, 1.0).forecast(self.grid, self.ridge, self.origins)
-        weight = _trust(self.errors, change)
-        left = np.abs(self.errors - weight * change) / self.grid.volatility[self.origins, None]
-        powers = (0.0, 0.5, 1.0) if self._block_count() > 2 else (0.0,)
-        power = min(powers, key=lambda power: _laplace_nll(left, width**power))
-        return Correction(network, self.units, weight if self._block_count() > 2 else 0.0, power)
-
-    def _block_count(self) -> int:
-        return len(self.origins) // max(self.grid.layout.horizon, _BLOCKS)
+        change, width = Correction(network, self.units, 1.0, 1.0).forecast(self.grid, self.blend, self.origins)
+        if len(self.origins) < 3 * max(self.grid.layout.horizon, _BLOCKS):  # Too few independent forecasts to tell.
+            return Correction(network, self.units, 0.0, 0.0)
+        weight = float(min(np.linspace(0, 1, 11), key=lambda weight: float(log_error(self.errors - weight * change))))
+        weight *= _trust(np.abs(self.errors) - np.abs(self.errors - weight * change))
+        sizes = np.abs(self.errors - weight * change) / self.grid.volatility[self.origins, None]
+        power = min((0.5, 1.0), key=lambda power: np.nanmean(_laplace_nll(sizes, width**power)))
+        power *= _trust(_laplace_nll(sizes, 1.0) - _laplace_nll(sizes, width**power))
+        return Correction(network, self.units, weight, power)
 
     def _mae(self, change: Floats | float) -> float:
         return float(np.nanmean(np.abs(self.errors - change))) * self.grid.layout.scales[0]
 
     def _errors(self, origins: Ints, leads: Ints) -> Floats:
-        return self.grid.future(origins, leads) - self.ridge.forecast(self.grid, origins, leads)
+        return self.grid.future(origins, leads) - self.blend.forecast(self.grid, origins, leads)
 
     def _fixed_nll(self) -> float:
         """The validation NLL of predicting no error, with the best fixed spread for each lead."""
@@ -146,17 +147,14 @@ def _blend(average: CausalIB, model: CausalIB, share: float) -> None:
         mean.detach().lerp_(latest.detach(), share)
 
 
-def _trust(errors: Floats, change: Floats) -> float:
-    """The best share of `change` to apply, shrunk to nothing unless it helps in most stretches of time."""
-    weights = np.linspace(0, 1, 11)
-    weight = float(weights[np.argmin([log_error(errors - weight * change) for weight in weights])])
-    gains = np.nan_to_num(np.abs(errors) - np.abs(errors - weight * change)).sum(axis=1)
-    blocks = np.array([block.sum() for block in np.array_split(gains, _BLOCKS)])
-    certainty = blocks.mean() * math.sqrt(_BLOCKS) / (blocks.std(ddof=1) + 1e-300)
-    return float(weight * (1 - 1 / certainty**2)) if certainty > 2 else 0.0
+def _trust(gains: Floats) -> float:
+    """From 0, unless the gains (origins, leads) are two standard errors above zero, to 1 where they are certain."""
+    blocks = np.array([np.nansum(block) for block in np.array_split(gains, _BLOCKS)])
+    mean, error = float(blocks.mean()), float(blocks.std(ddof=1)) / math.sqrt(_BLOCKS)
+    return 1 - (error / mean) ** 2 if mean > 2 * error else 0.0
 
 
-def _laplace_nll(sizes: Floats, widths: Floats) -> float:
-    """How well `widths`, rescaled for each lead, foretell the sizes of the errors."""
+def _laplace_nll(sizes: Floats, widths: Floats | float) -> Floats:
+    """How badly `widths`, rescaled for each lead, foretell the size of each error."""
     scales = widths * (mean_size(sizes / widths) + 1e-12)
-    return float(np.nanmean(np.log(scales) + sizes / scales))
+    return np.log(scales) + sizes / scales

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thesis_ext.bottleneck import CausalIB
 
+from .blend import Blend
 from .correction import Correction
 from .grid import Grid
 from .layout import Floats, Ints, Layout
@@ -32,19 +33,21 @@ class Model:
 
     layout: Layout
     seasonal: Repeat
-    ridge: Ridge
+    blend: Blend
     correction: Correction | None
-    basis: str  # The baseline that the model is built on.
     half_widths: dict[str, Floats]  # For each method, (horizon,), as multiples of the spread from `raw_forecasts`.
 
     def raw_forecasts(self, grid: Grid, origins: Ints) -> dict[str, tuple[Floats, Floats]]:
         """Each method's scaled forecast, and the spread that its errors are proportional to."""
         leads = np.arange(1, self.layout.horizon + 1)
         spread = grid.volatility[origins, None]
-        parts = {LAST_VALUE: Repeat(), SEASONAL: self.seasonal, RIDGE: self.ridge}
-        means = {name: part.forecast(grid, origins, leads) for name, part in parts.items()}  # type: ignore[attr-defined]
-        change, width = self.correction.forecast(grid, self.ridge, origins) if self.correction else (0.0, 1.0)
-        return {MODEL: (means[self.basis] + change, spread * width)} | {name: (means[name], spread) for name in means}
+        change, width = self.correction.forecast(grid, self.blend, origins) if self.correction else (0.0, 1.0)
+        return {
+            MODEL: (self.blend.forecast(grid, origins, leads) + change, spread * width),
+            LAST_VALUE: (Repeat().forecast(grid, origins, leads), spread),
+            SEASONAL: (self.seasonal.forecast(grid, origins, leads), spread),
+            RIDGE: (self.blend.ridge.forecast(grid, origins, leads), spread),
+        }
 
     def bands(self, grid: Grid, origins: Ints) -> dict[str, Band]:
         """Each method's forecasts. Those of a count or an amount stop at zero, until it is seen to go below."""
@@ -59,12 +62,13 @@ class Model:
 
     def to_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors and JSON settings, which `from_parts` turns back into this model."""
-        arrays = {"ridge": self.ridge.weights, "half_widths": np.stack([self.half_widths[name] for name in METHODS])}
-        settings = {
+        ridge, widths = self.blend.ridge, np.stack([self.half_widths[name] for name in METHODS])
+        arrays = {"ridge": ridge.weights, "blend": self.blend.weights, "half_widths": widths}
+        settings: dict[str, Any] = {
             "layout": asdict(self.layout),
             "seasonal": asdict(self.seasonal),
-            "ridge": {"repeat": asdict(self.ridge.repeat), "penalties": self.ridge.penalties},
-            "basis": self.basis,
+            "ridge": {"repeat": asdict(ridge.repeat), "penalties": ridge.penalties},
+            "repeats": [asdict(repeat) for repeat in self.blend.repeats],
         }
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         if correction := self.correction:
@@ -87,11 +91,11 @@ class Model:
                 network = CausalIB(**saved["sizes"])
             network.load_state_dict({name: tensors[f"network.{name}"] for name in network.state_dict()}, assign=True)
             correction = Correction(network, tensors["units"].numpy(), saved["weight"], saved["power"])
+        ridge = Ridge(Repeat(**settings["ridge"]["repeat"]), settings["ridge"]["penalties"], tensors["ridge"].numpy())
         return cls(
             Layout.from_dict(settings["layout"]),
             Repeat(**settings["seasonal"]),
-            Ridge(Repeat(**settings["ridge"]["repeat"]), settings["ridge"]["penalties"], tensors["ridge"].numpy()),
+            Blend(ridge, [Repeat(**repeat) for repeat in settings["repeats"]], tensors["blend"].numpy()),
             correction,
-            settings["basis"],
             dict(zip(METHODS, tensors["half_widths"].numpy(), strict=True)),
         )

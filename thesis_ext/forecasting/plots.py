@@ -66,7 +66,7 @@ def draw_sweep(figure: Figure, trials: Sequence[Mapping[str, Any]]) -> None:
     panels = {
         "mae": ("Validation error, with the whole correction", "mean absolute error"),
         "kl": ("Kept of the inputs: KL ≥ I(X; Z)", "nats per step"),
-        "information": ("Told about the future, beyond ridge", "nats per step"),
+        "information": ("Told about the future, beyond the linear forecast", "nats per step"),
     }
     table = pd.DataFrame(trials).sort_values("beta")
     collapsed = table[table["collapsed"]]
@@ -75,7 +75,7 @@ def draw_sweep(figure: Figure, trials: Sequence[Mapping[str, Any]]) -> None:
         if len(collapsed):
             axes.plot(collapsed["beta"], collapsed[key], "C1x", markersize=11, label="code collapsed")
         axes.set(title=title, xlabel="β", ylabel=label, xscale="log")
-    figure.axes[0].axhline(trials[0]["ridge_mae"], color="C6", linestyle=":", label="ridge alone")
+    figure.axes[0].axhline(trials[0]["linear_mae"], color="C6", linestyle=":", label="linear forecast alone")
     figure.axes[0].legend()
 
 

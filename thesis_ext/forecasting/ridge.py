@@ -1,4 +1,4 @@
-"""The linear forecast: a repeat of the past, plus a ridge regression on what that repeat gets wrong.
+"""The ridge forecast: a repeat of the past, plus a ridge regression on what that repeat gets wrong.
 
 The regressors come in groups, each with its own penalty. A group is used only if it helps on later rows than it was
 fitted on, so a short or patternless series ends with a naive forecast and not with an overfitted one.
@@ -23,7 +23,7 @@ _CHUNK = 2048
 
 @dataclass(frozen=True)
 class Ridge:
-    """A fitted linear forecast."""
+    """A fitted ridge forecast."""
 
     repeat: Repeat
     penalties: dict[str, float]  # For each group in use.
@@ -36,19 +36,31 @@ class Ridge:
         return self.repeat.forecast(grid, origins, leads) + np.concatenate(changes)
 
 
+@dataclass(frozen=True)
+class Choice:
+    """The settings that the search chose, and what it saw."""
+
+    repeat: Repeat
+    penalties: dict[str, float]
+    repeats: list[Repeat]  # All that were tried.
+    leads: Ints  # Those that were scored.
+    errors: list[Floats]  # For each fold, (1 + repeats, origins, leads): the chosen forecast's, then each repeat's.
+
+
 def chunks(origins: Ints) -> Iterator[Ints]:
     """Pieces of `origins` that are small enough to forecast at once."""
     return (origins[first : first + _CHUNK] for first in range(0, len(origins), _CHUNK))
 
 
-def fit_ridge(grid: Grid, origins: Ints, repeat: Repeat, penalties: dict[str, float]) -> Ridge:
+def fit_ridge(grid: Grid, origins: Ints, choice: Choice) -> Ridge:
     """Fit all leads on `origins`. With no origins, the forecast is the repeat alone."""
+    repeat, penalties = choice.repeat, choice.penalties
     groups, leads = list(penalties), np.arange(1, grid.layout.horizon + 1)
     gram, moments = _normal_equations(grid, origins, groups, [repeat], leads)
     return Ridge(repeat, penalties, _solve(gram, moments, np.array([penalties[g] for g in _owners(grid, groups)])))
 
 
-def choose_ridge(grid: Grid, origins: Ints) -> tuple[Repeat, dict[str, float]]:
+def choose_ridge(grid: Grid, origins: Ints) -> Choice:
     """Choose the repeat and the penalties, adding one group at a time, by forecasting each fold from those before."""
     search = _Search(grid, origins)
     penalties: dict[str, float] = {}
@@ -60,9 +72,13 @@ def choose_ridge(grid: Grid, origins: Ints) -> tuple[Repeat, dict[str, float]]:
     for group in 2 * search.groups:  # Twice, since some groups help only beside others.
         trials = np.stack([search.losses({**penalties, group: penalty}) for penalty in _PENALTIES], axis=1)
         which, with_repeat = np.unravel_index(trials.mean(axis=0).argmin(), trials.shape[1:])
-        if _is_better(trials[:, which, with_repeat], best):
+        if _is_better(trials[:, which, with_repeat], best, 2 if group == "drift" else 1):
             penalties[group], repeat, best = _PENALTIES[which], int(with_repeat), trials[:, which, with_repeat]
-    return search.repeats[repeat], penalties
+    errors = [
+        np.concatenate([ours[repeat, None], alone])
+        for ours, alone in zip(search.errors(penalties), search.errors({}), strict=True)
+    ]
+    return Choice(search.repeats[repeat], penalties, search.repeats, search.leads, errors)
 
 
 def log_error(errors: Floats) -> Floats:
@@ -71,10 +87,10 @@ def log_error(errors: Floats) -> Floats:
     return 0.5 * np.log(np.nanmean(size, (-2, -1)) * np.sqrt(np.nanmean(size**2, (-2, -1))) + 1e-20)
 
 
-def _is_better(losses: Floats, rival: Floats) -> bool:
-    """Whether the mean gain over the folds passes its standard error, and a thousandth."""
+def _is_better(losses: Floats, rival: Floats, deviations: float = 1) -> bool:
+    """Whether the mean gain over the folds passes so many standard errors, and a thousandth."""
     gains = rival - losses
-    return len(gains) > 1 and bool(gains.mean() > max(gains.std(ddof=1) / np.sqrt(len(gains)), 1e-3))
+    return len(gains) > 1 and bool(gains.mean() > max(deviations * gains.std(ddof=1) / np.sqrt(len(gains)), 1e-3))
 
 
 class _Search:
@@ -86,7 +102,9 @@ class _Search:
         self.groups = [*_LAG_GROUPS, *layout.cycles, "other columns' lags", "drift", "level", "other columns' levels"]
         self.owners = np.array(_owners(grid, self.groups))
         self.groups = [group for group in self.groups if group in self.owners]
-        leads = np.unique(np.rint(np.linspace(1, layout.horizon, 10))).astype(np.int64)
+        self.leads = leads = np.unique(np.rint(1 + (layout.horizon - 1) * np.linspace(0, 1, 12) ** 1.5)).astype(
+            np.int64
+        )
         self.folds = []
         gram, moments = _normal_equations(grid, origins[:0], self.groups, self.repeats, leads)
         summed = 0
@@ -101,15 +119,17 @@ class _Search:
             )
             self.folds.append((gram, moments, _regressors(grid, scored, self.groups), errors))
 
-    def losses(self, penalties: dict[str, float]) -> Floats:
-        """The `log_error` of each fold with each repeat, (folds, repeats)."""
+    def errors(self, penalties: dict[str, float]) -> Iterator[Floats]:
+        """Each fold's errors with each repeat, (repeats, origins, leads)."""
         used = np.flatnonzero(np.isin(self.owners, list(penalties)))
         penalty = np.array([penalties[group] for group in self.owners[used]])
-        losses = []
         for gram, moments, regressors, errors in self.folds:
             changes = regressors[:, used] @ _solve(gram[np.ix_(used, used)], moments[used], penalty)
-            losses.append(log_error(errors - changes.reshape(len(changes), len(errors), -1).swapaxes(0, 1)))
-        return np.array(losses or [np.zeros(len(self.repeats))])
+            yield errors - changes.reshape(len(changes), len(errors), -1).swapaxes(0, 1)
+
+    def losses(self, penalties: dict[str, float]) -> Floats:
+        """The `log_error` of each fold with each repeat, (folds, repeats)."""
+        return np.array([log_error(errors) for errors in self.errors(penalties)] or [np.zeros(len(self.repeats))])
 
 
 def sample(origins: Ints, most: int) -> Ints:
