@@ -12,7 +12,7 @@ BUILD = THESIS_EXT_CUDA=$${THESIS_EXT_CUDA-$(if $(GPUS),,0)} TORCH_CUDA_ARCH_LIS
 test: BUILD = TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST-7.5 9.0 $(GPUS)}" \
 	CMAKE_ARGS="-DTX_WERROR=ON -DTX_SHIM=ON -DTX_SANITIZE=ON $(CMAKE_ARGS)"
 
-.PHONY: install demo test lint format clean gpu-check check-installs
+.PHONY: install demo test bench lint format clean gpu-check check-installs
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -43,6 +43,11 @@ gpu-check:
 
 check-installs:
 	$(PYTHON) tools/check_installs.py $(CHECKS)
+
+bench: install
+	$(VENV)/bin/pip install --quiet -c constraints.txt jax optimistix
+	$(VENV)/bin/pytest benchmarks --benchmark-quiet --benchmark-json=build/benchmarks.json
+	$(VENV)/bin/python -m benchmarks.report build/benchmarks.json
 
 format: install
 	$(VENV)/bin/ruff check --fix .

@@ -1,4 +1,4 @@
-"""Every benchmark times one contender on one case, through the `measure` fixture. `report.py` lays them side by side."""
+"""A benchmark times one contender on one case, through the `measure` fixture. `report.py` lays them side by side."""
 
 import ctypes
 import re
@@ -36,9 +36,9 @@ def _reset_peak_memory():
 def measure(benchmark):
     """`measure(case, contender, function, check)` checks `function`'s answer, then times it and records its memory.
 
-    `case` is "Section: what is computed". Our contenders' names start with "thesis-ext". `check(answer)` asserts what it
-    must, and may return the answer's quality as a short text. `scale` multiplies the time, for a peer that is timed on a
-    part of the job. Returns the answer; `benchmark.extra_info` holds "peak_mb".
+    `case` is "Section: what is computed". Our contenders' names start with "thesis-ext". `check(answer)` asserts
+    what it must, and may return the answer's quality as a short text. `scale` multiplies the time, for a peer that is
+    timed on a part of the job. Returns the answer; `benchmark.extra_info` holds "peak_mb".
     """
 
     def run(case, contender, function, check, scale=1.0):
