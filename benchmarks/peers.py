@@ -36,7 +36,7 @@ def distances(decoder, latents, targets):
 
 
 def cheapest_adam(decoder, x, dim, goal, most_steps=200):
-    """The setting with the fewest evaluations that gets within 0.5% of the mean distance `goal`, or else the nearest."""
+    """The cheapest setting that gets within 0.5% of the mean distance `goal`, or else the one that gets nearest."""
     tried = []
     targets, starts = TUNED.spread(x, dim)
     for rate in (0.03, 0.1, 0.3):

@@ -163,6 +163,10 @@ def save_and_load(layer):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
 
 
+def first_linear(layer):
+    return next(module for module in layer.modules() if isinstance(module, nn.Linear))
+
+
 def optimizer_step(layer):
     layer.solve(normal(4, 6)).distance.sum().backward()
     torch.optim.SGD(layer.parameters(), lr=0.1).step()
@@ -179,6 +183,10 @@ def optimizer_step(layer):
         lambda layer: setattr(next(m for m in layer.modules() if isinstance(m, nn.ELU)), "alpha", 0.2),
         lambda layer: next(m for m in layer.modules() if isinstance(m, nn.Sequential)).append(nn.Tanh()),
         lambda layer: setattr(layer, "prior", 0.5),
+        lambda layer: setattr(first_linear(layer), "weight", nn.Parameter(normal(11, 2))),
+        lambda layer: setattr(first_linear(layer).bias, "data", normal(11)),
+        lambda layer: first_linear(layer).register_forward_hook(lambda module, args, output: output + 1),
+        lambda layer: layer.half(),
         copy.deepcopy,
         lambda layer: pickle.loads(pickle.dumps(layer)),
         save_and_load,

@@ -20,9 +20,13 @@ _RANK, _MOST_RANK = 48, 256
 _BLOCK_CELLS = 2**21  # Decoded anchors are never all held at once.
 
 
-def default_anchor_count(dim: int, outputs: int, fused: bool) -> int:
-    """Fewer anchors cover few dimensions, and fewer are affordable when each is a large image."""
-    return max(64, min(4096 if fused else 1024, 512 << min(dim, 4), 2**24 // outputs))
+def default_anchor_count(dim: int, outputs: int, weights: int | None) -> int:
+    """How many anchors to sample for a fused MLP of so many `weights`, or for another decoder if that is None.
+
+    Fewer cover few dimensions, searching them should cost less than the solve, and large images are slow to decode.
+    """
+    affordable = 1024 if weights is None else max(1024, 16 * weights // min(outputs, 2 * _RANK))
+    return max(64, min(4096, affordable, 512 << min(dim, 4), 2**24 // outputs))
 
 
 class LinearMap:

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from thesis_ext.projection import hessian
+from thesis_ext.projection.decoder_view import DecoderView, full_precision
 from thesis_ext.projection.engines import residuals
 from thesis_ext.projection.folding import dense_layers
-from thesis_ext.projection.manifold import DecoderView, full_precision
 from thesis_ext.projection.projector import Projector, observed_only
 from thesis_ext.projection.result import Projection, Status
 

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from thesis_ext.projection import arguments
 from thesis_ext.projection.anchors import MAX_STARTS
+from thesis_ext.projection.cache import Cache
+from thesis_ext.projection.decoder_view import DecoderView, full_precision
 from thesis_ext.projection.gradients import attach_gradients
-from thesis_ext.projection.manifold import Cache, DecoderView, Manifold, full_precision
+from thesis_ext.projection.manifold import Manifold
 from thesis_ext.projection.projector import Projector, Settings
 from thesis_ext.projection.result import Projection
 from thesis_ext.projection.solvers import QuasiNewtonSolver, Solver, require_count, require_non_negative
@@ -65,6 +67,7 @@ class ManifoldProjection(nn.Module):
         self.starts, self.bounds, self.prior, self.gradient, self.seed = starts, bounds, prior, gradient, seed
         self._settings()
         self._cache = Cache()
+        self._view: DecoderView | None = None
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The nearest points, in x's shape and dtype. See `solve`."""
@@ -88,11 +91,13 @@ class ManifoldProjection(nn.Module):
         x, settings = arguments.require_tensor("x", x), self._settings()
         differentiable = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable), full_precision(x.device):
-            view = DecoderView(self.decoder, self.latent_shape, x)
+            view = self._view
+            if view is None or not view.still_describes(self.decoder):
+                view = DecoderView(self.decoder, self.latent_shape, x)
             arguments.check_dtype_and_device(x, view.dtype, view.device)
             with torch.no_grad():
                 manifold = Manifold(view, self._cache, settings, self.anchors)
-            vars(self)["_cache"] = manifold.cache
+            vars(self).update(_cache=manifold.cache, _view=view if view.lasts else None)
             batch = arguments.batch_shape(x, manifold.output_shape)
             count = math.prod(batch)
             rows = x.reshape(count, *manifold.output_shape)
@@ -140,4 +145,4 @@ class ManifoldProjection(nn.Module):
         return ", ".join([f"latent_shape={self.latent_shape}", f"solver={self.solver}", *changed, f"path: {path}"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": Cache()}
+        return {**super().__getstate__(), "_cache": Cache(), "_view": None}

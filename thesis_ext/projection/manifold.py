@@ -1,75 +1,16 @@
-"""A decoder as it is at one call, and what is worth keeping about it until it changes."""
+"""Choosing the engine for a decoder, and noticing when the decoder has changed."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from thesis_ext._ops.mlp import pack_mlp
-from thesis_ext._ops.native import same_contents
+from thesis_ext.projection.cache import Cache
+from thesis_ext.projection.decoder_view import DecoderView
 from thesis_ext.projection.engines import AutogradEngine, Engine, FlatDecoder, FusedEngine
-from thesis_ext.projection.eval_view import eval_view
 from thesis_ext.projection.folding import dense_layers
-from thesis_ext.projection.recognition import NotAnMlpError, Trace, trace_mlp
-
-T = TypeVar("T")
-
-
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """Turns autocast off: a line search needs more digits than half precision has."""
-    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if active else nullcontext()
-
-
-class Cache:
-    """Values derived from some settings and tensors, with a copy of both.
-
-    Tensors are compared by content, because a change through `.data` or NumPy bumps no version counter. Every value is
-    a deterministic function of what is compared, so threads that race to fill an entry store the same thing.
-    """
-
-    def __init__(self, settings: object = None, tensors: Sequence[Tensor] = ()) -> None:
-        self.settings = settings
-        self.tensors = [tensor.detach().clone() for tensor in tensors]
-        self.values: dict[Hashable, Any] = {}
-
-    def refreshed(self, settings: object, tensors: Sequence[Tensor]) -> "Cache":
-        """This cache if it describes the arguments, or else an empty one that does."""
-        same = settings == self.settings and len(tensors) == len(self.tensors)
-        return self if same and all(map(same_contents, tensors, self.tensors)) else Cache(settings, tensors)
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self.values:
-            self.values[key] = make()
-        return self.values[key]
-
-
-class DecoderView:
-    """The decoder in eval mode, with its dtype, its device and, if it is an MLP, its trace."""
-
-    def __init__(self, decoder: nn.Module, latent_shape: tuple[int, ...], like: Tensor) -> None:
-        """A decoder that holds no tensors takes its dtype and device from `like`."""
-        module = eval_view(decoder)
-        self.flat = FlatDecoder(module, latent_shape)
-        self.parameters = list(module.parameters())
-        self.tensors = [*self.parameters, *module.buffers()]
-        first = next((tensor for tensor in self.tensors if tensor.is_floating_point()), like)
-        self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
-        self.device = first.device
-        self.trace: Trace | None = None
-        self.obstacle: str | None = None  # Why the fused kernels cannot run it.
-        try:
-            with torch.no_grad():
-                self.trace = trace_mlp(module, latent_shape, self.dtype, self.device)
-        except NotAnMlpError as error:
-            self.obstacle = str(error)
-        if self.obstacle is None and self.dtype != torch.float32:
-            self.obstacle = f"it is in {self.dtype}"
-        if self.obstacle is None and self.device.type != "cpu":
-            self.obstacle = f"it is on {self.device}"
+from thesis_ext.projection.recognition import Trace
 
 
 class Manifold:

@@ -128,7 +128,8 @@ class Projector:
     def _anchor_latents(self) -> Tensor:
         """The anchors in a seeded order, so that any run of them is a fair sample."""
         if self.anchors is None:
-            count = default_anchor_count(self.space.dim, self.manifold.outputs, self.manifold.fused)
+            weights = sum(tensor.numel() for tensor in self.manifold.view.tensors) if self.manifold.fused else None
+            count = default_anchor_count(self.space.dim, self.manifold.outputs, weights)
             return latent_space.sample_latents(self.space, self._scale(), max(count, self._start_count()))
         order = torch.randperm(len(self.anchors), generator=self.space.generator(), device="cpu")[:MAX_ANCHORS]
         chosen = self.anchors.flatten(1)[order.to(self.anchors.device)]

@@ -178,15 +178,21 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch_module, f"_global{kind}") for kind in _HOOKS)
+
+
 def _check_modules(decoder: nn.Module) -> None:
     """Hooks and customised layers must really run, and the kernels would not run them."""
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    if any(getattr(torch_module, f"_global{kind}") for kind in hooks):
+    if has_global_hooks():
         raise NotAnMlpError("global module hooks are registered")
     for module in decoder.modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise NotAnMlpError("it is TorchScript")
-        if any(getattr(module, kind) for kind in hooks):
+        if any(getattr(module, kind) for kind in _HOOKS):
             raise NotAnMlpError(f"its {type(module).__name__} has a hook")
         if isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward:
             raise NotAnMlpError(f"{type(module).__name__} overrides Linear.forward")

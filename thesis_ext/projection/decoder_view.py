@@ -1,0 +1,75 @@
+"""The user's decoder as it is at one call."""
+
+import operator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thesis_ext.projection.engines import FlatDecoder
+from thesis_ext.projection.eval_view import eval_view
+from thesis_ext.projection.recognition import NotAnMlpError, Trace, has_global_hooks, trace_mlp
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Turns autocast off: a line search needs more digits than half precision has."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()
+
+
+class DecoderView:
+    """The decoder in eval mode, with its dtype, its device and, if it is an MLP, its trace."""
+
+    def __init__(self, decoder: nn.Module, latent_shape: tuple[int, ...], like: Tensor) -> None:
+        """A decoder that holds no tensors takes its dtype and device from `like`."""
+        module = eval_view(decoder)
+        self.flat = FlatDecoder(module, latent_shape)
+        self.parameters = list(module.parameters())
+        self.tensors = [*self.parameters, *module.buffers()]
+        first = next((tensor for tensor in self.tensors if tensor.is_floating_point()), like)
+        self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
+        self.device = first.device
+        self.trace: Trace | None = None
+        self.obstacle: str | None = None  # Why the fused kernels cannot run it.
+        try:
+            with torch.no_grad():
+                self.trace = trace_mlp(module, latent_shape, self.dtype, self.device)
+        except NotAnMlpError as error:
+            self.obstacle = str(error)
+        if self.obstacle is None and self.dtype != torch.float32:
+            self.obstacle = f"it is in {self.dtype}"
+        if self.obstacle is None and self.device.type != "cpu":
+            self.obstacle = f"it is on {self.device}"
+
+        # Only a view that shares every tensor, of a module with no code of the user's, can outlive the call.
+        fingerprint = _fingerprint(decoder) if self.obstacle is None else []
+        self.lasts = bool(fingerprint) and {*map(id, self.tensors)} <= {*map(id, fingerprint)}
+        self._fingerprint, self._forms = fingerprint, _forms(self.tensors)
+
+    def still_describes(self, decoder: nn.Module) -> bool:
+        """Whether a new view would equal this one, which `lasts`. Asking takes a tenth of the time of making one."""
+        before, now = self._fingerprint, _fingerprint(decoder)
+        if len(before) != len(now) or has_global_hooks():
+            return False
+        return all(map(operator.is_, before, now)) and self._forms == _forms(self.tensors)
+
+
+def _fingerprint(decoder: nn.Module) -> list[object]:
+    """The objects that decide what a tree of torch's own modules computes; empty for any other module."""
+    found: list[object] = []
+    modules: list[Any] = [decoder]
+    for module in modules:
+        kind, state = type(module), vars(module)
+        if not kind.__module__.startswith("torch.nn.modules.") or "forward" in state:
+            return []
+        found += (kind, kind.forward, *state.values(), *module._parameters.values(), *module._buffers.values())
+        found += (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        found += (*module._backward_hooks.values(), *module._backward_pre_hooks.values())
+        modules += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def _forms(tensors: list[Tensor]) -> list[object]:
+    """What `.to()`, `.data =` and `register_hook` change without replacing a tensor."""
+    return [(tensor.dtype, tensor.device, tensor.shape, bool(tensor._backward_hooks)) for tensor in tensors]
