@@ -12,6 +12,7 @@ from thesis_ext._ops import cuda
 from thesis_ext._ops.native import address, checked, define_op, native, workspace
 
 MAX_WIDTH = 2**24
+Kernel = Literal["solve", "decode", "nearest"]
 
 
 class Activation(IntEnum):
@@ -76,9 +77,12 @@ class Mlp(NamedTuple):
 MLP_SCHEMA = "Tensor packed, int[] sizes, int[] activations, float[] parameters, bool backward"
 
 
-def gpu_obstacle(
-    kernel: Literal["solve", "decode", "nearest"], sizes: Sequence[int], device: torch.device
-) -> str | None:
+def layer_sizes(layers: Sequence[Dense]) -> list[int]:
+    """The width of the input, and then of each layer's output."""
+    return [layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)]
+
+
+def gpu_obstacle(kernel: Kernel, sizes: Sequence[int], device: torch.device) -> str | None:
     """Why a CUDA kernel cannot run an MLP of these sizes on this GPU; None if it can."""
     if not cuda.usable(device):
         return cuda.obstacle(device)
@@ -91,9 +95,15 @@ def gpu_obstacle(
     return None
 
 
+def can_run(kernel: Kernel, layers: Sequence[Dense]) -> bool:
+    """Whether a kernel can run these layers on the device that holds them."""
+    device = layers[0].weight.device
+    return gpu_obstacle(kernel, layer_sizes(layers), device) is None if cuda.is_gpu(device) else device.type == "cpu"
+
+
 def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
     """Copy float32 layers into the kernels' layout. Without `backward` the result can only run forward."""
-    sizes = [layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)]
+    sizes = layer_sizes(layers)
     activations, parameters = [int(layer.activation) for layer in layers], [layer.parameter for layer in layers]
     mlp = Mlp(layers[0].weight.new_empty(0, dtype=torch.float32), sizes, activations, parameters, backward)
     weights = [mlp.rows("a weight", layer.weight, sizes[i + 1], sizes[i]) for i, layer in enumerate(layers)]

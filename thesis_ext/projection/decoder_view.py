@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thesis_ext._ops import cuda
+from thesis_ext._ops.mlp import gpu_obstacle, layer_sizes
 from thesis_ext.projection.engines import FlatDecoder
 from thesis_ext.projection.eval_view import eval_view
+from thesis_ext.projection.folding import dense_layers
 from thesis_ext.projection.recognition import NotAnMlpError, Trace, has_global_hooks, trace_mlp
 
 
@@ -39,8 +42,8 @@ class DecoderView:
             self.obstacle = str(error)
         if self.obstacle is None and self.dtype != torch.float32:
             self.obstacle = f"it is in {self.dtype}"
-        if self.obstacle is None and self.device.type != "cpu":
-            self.obstacle = f"it is on {self.device}"
+        if self.obstacle is None and self.trace is not None:
+            self.obstacle = _device_obstacle(self.trace, self.device)
 
         # Only a view that shares every tensor, of a module with no code of the user's, can outlive the call.
         fingerprint = _fingerprint(decoder) if self.obstacle is None else []
@@ -53,6 +56,13 @@ class DecoderView:
         if len(before) != len(now) or has_global_hooks():
             return False
         return all(map(operator.is_, before, now)) and self._forms == _forms(self.tensors)
+
+
+def _device_obstacle(trace: Trace, device: torch.device) -> str | None:
+    if not cuda.is_gpu(device):
+        return None if device.type == "cpu" else f"it is on {device}"
+    with torch.no_grad():
+        return gpu_obstacle("solve", layer_sizes(dense_layers(trace.operations)), device)
 
 
 def _fingerprint(decoder: nn.Module) -> list[object]:

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from thesis_ext._ops import cuda
 from thesis_ext._ops import mlp as mlp_ops
 from thesis_ext._ops import solve as solve_ops
 from thesis_ext._ops.mlp import Mlp
@@ -18,6 +19,7 @@ from thesis_ext._ops.solve import RUNNING, Method, Solution
 _CHUNK_BYTES = 32 * 2**20
 _CHUNK_FLOPS_PER_THREAD = 2e10  # A fraction of a second; Ctrl-C is noticed between chunks.
 _USUAL_EVALUATIONS = 30
+_GPU_THREADS, _GPU_MEMORY = 400, 32  # A GPU's speed in CPU threads, roughly, and its larger allowance of memory.
 
 
 class Engine(Protocol):
@@ -59,9 +61,10 @@ class FusedEngine:
         evaluations = method.max_evaluations
         if method.name != "adam":
             evaluations = min(evaluations, _USUAL_EVALUATIONS)
-        threads, sizes = torch.get_num_threads(), self.mlp.sizes
+        on_gpu, sizes = cuda.is_gpu(self.mlp.packed.device), self.mlp.sizes
+        threads = _GPU_THREADS if on_gpu else torch.get_num_threads()
         by_time = int(_CHUNK_FLOPS_PER_THREAD / (evaluations * (2 * self.mlp.packed.numel() + 10_000)))
-        by_memory = _CHUNK_BYTES // (16 * (sizes[0] + sizes[-1] + 4))
+        by_memory = _CHUNK_BYTES * (_GPU_MEMORY if on_gpu else 1) // (16 * (sizes[0] + sizes[-1] + 4))
         # Fewer than a dozen rows a thread would spend their time waiting for the weights.
         return max(12 * threads, min(by_time * threads, by_memory))
 
@@ -83,7 +86,7 @@ class FlatDecoder:
     def rows_per_pass(self, latent: Tensor) -> int:
         """How many rows' autograd graphs fit the working memory, judging by what one more copy of `latent` adds."""
         per_row = self._graph_bytes(latent.repeat(3, 1)) - self._graph_bytes(latent.repeat(2, 1))
-        return max(1, _CHUNK_BYTES * (1 if latent.is_cpu else 32) // max(1, per_row))
+        return max(1, _CHUNK_BYTES * (1 if latent.is_cpu else _GPU_MEMORY) // max(1, per_row))
 
     def _graph_bytes(self, latents: Tensor) -> int:
         sizes = []
@@ -104,6 +107,14 @@ def residuals(points: Tensor, targets: Tensor) -> Tensor:
     return (points - targets).masked_fill(targets.isnan(), 0)
 
 
+def _steps_between_looks(method: Method) -> int:
+    """Looking at which jobs still run makes the host wait for a GPU. Meanwhile, stopped jobs ignore further steps."""
+    if method.name != "adam":
+        return min(4, method.max_evaluations)
+    # All of Adam's jobs stop together, so the passes are as few as divide its evaluations into runs of at most 256.
+    return -(-method.max_evaluations // -(-method.max_evaluations // 256))
+
+
 class AutogradEngine:
     def __init__(self, decoder: FlatDecoder, outputs: int, rows_per_pass: int) -> None:
         self.decoder = decoder
@@ -119,22 +130,23 @@ class AutogradEngine:
 
     def solve(self, method: Method, targets: Tensor, starts: Tensor) -> Solution:
         rows, count, dim = starts.shape
-        host = torch.device("cpu")
-        method = method.to(host)
-        _, *results = Solution.empty(starts.flatten(0, 1).to(host))
+        # The solver steps where the decoder runs if it can, and otherwise on the CPU.
+        on_gpu = cuda.usable(starts.device)
+        place = starts.device if on_gpu else torch.device("cpu")
+        method = method.to(place)
+        _, *results = Solution.empty(starts.flatten(0, 1).to(place))
         statuses = results[-1].fill_(RUNNING)
         states = method.table.new_empty(rows * count, method.state_size(dim))
         states[:, :dim] = starts.flatten(0, 1)
-        jobs = torch.arange(rows * count, device=host)
-        sizes = targets.square().nansum(1).repeat_interleave(count).to(host) / 2
+        jobs = torch.arange(rows * count, device=place)
+        sizes = targets.square().nansum(1).repeat_interleave(count).to(place) / 2
         solve_ops.step(*method, dim, jobs, sizes, None, states, *results)
         # A job that stops gives its place in the next pass to one that has not begun.
         while len(jobs := (statuses == RUNNING).nonzero()[: self.rows_per_pass, 0].contiguous()):
-            whole = count == 1 and len(jobs) == rows
-            values, gradients = self._evaluate(
-                states[jobs, :dim].to(starts.device), targets if whole else targets[jobs.to(targets.device) // count]
-            )
-            solve_ops.step(*method, dim, jobs, values.to(host), gradients.to(host).contiguous(), states, *results)
+            chosen = targets if count == 1 and len(jobs) == rows else targets[jobs.to(targets.device) // count]
+            for _ in range(_steps_between_looks(method) if on_gpu else 1):
+                values, gradients = self._evaluate(states[jobs, :dim].to(starts.device), chosen)
+                solve_ops.step(*method, dim, jobs, values.to(place), gradients.to(place).contiguous(), states, *results)
         flat = (states[:, :dim], *results)
         return Solution(*(tensor.unflatten(0, (rows, count)).to(starts.device) for tensor in flat))
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from thesis_ext._ops import cuda
 from thesis_ext._ops.mlp import pack_mlp
 from thesis_ext.projection.cache import Cache
 from thesis_ext.projection.decoder_view import DecoderView
@@ -22,9 +23,12 @@ class Manifold:
     def __init__(self, view: DecoderView, cache: Cache, settings: object, anchors: Tensor | None) -> None:
         self.view = view
         self.fused = view.obstacle is None
+        self.capturing = cuda.is_capturing(view.device)
         extra = [] if anchors is None else [anchors]
         if view.trace is not None and self.fused:
             self._prepare_fused(view.trace, cache, settings, extra)
+        elif self.capturing:
+            raise RuntimeError(f"a CUDA graph can only capture a fused decoder, and this is not one: {view.obstacle}")
         else:
             self._prepare_autograd(cache, settings, extra)
         self.outputs = math.prod(self.output_shape)
@@ -33,8 +37,13 @@ class Manifold:
         operations, self.output_shape = trace
         structure = [(kind, parameter, [t is None for t in tensors]) for kind, tensors, parameter in operations]
         weights = [tensor for operation in operations for tensor in operation.tensors if tensor is not None]
-        self.cache = cache.refreshed((settings, structure), [*weights, *extra])
-        self.engine = self.cache.get("engine", lambda: FusedEngine(pack_mlp(dense_layers(operations))))
+        self.cache = cache.refreshed((settings, structure), [*weights, *extra], self.view.device)
+
+        def pack() -> FusedEngine:
+            return FusedEngine(pack_mlp(dense_layers(operations)))
+
+        # A graph packs the weights itself, so each replay projects onto the decoder as it then is.
+        self.engine = pack() if self.capturing else self.cache.get("engine", pack)
 
     def _prepare_autograd(self, cache: Cache, settings: object, extra: list[Tensor]) -> None:
         """Sums of the weights stand in for a copy of a large model; decoded probes show any change to its code."""
@@ -50,9 +59,10 @@ class Manifold:
             raise ValueError(f"expected the decoder to map 3 latents to a {view.dtype} tensor of 3 rows, got {found}")
         self.output_shape = tuple(probes.shape[1:])
         sums = [tensor.sum() for tensor in view.tensors if tensor.layout == torch.strided]
-        self.cache = cache.refreshed((settings, self.output_shape, view.dtype, view.device), [*sums, *extra])
+        settings = (settings, self.output_shape, view.dtype, view.device)
+        self.cache = cache.refreshed(settings, [*sums, *extra], view.device)
         if not _agree(probes, self.cache.get("probes", lambda: _repeatable(view.flat, latents, probes))):
-            self.cache = Cache(self.cache.settings, self.cache.tensors)
+            self.cache = self.cache.successor(self.cache.settings, self.cache.tensors, view.device)
             self.cache.get("probes", lambda: _repeatable(view.flat, latents, probes))
         rows = self.cache.get("rows_per_pass", lambda: view.flat.rows_per_pass(latents[0]))
         self.engine = AutogradEngine(view.flat, math.prod(self.output_shape), rows)

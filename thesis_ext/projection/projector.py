@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from thesis_ext._ops import cuda
 from thesis_ext._ops.solve import Method
 from thesis_ext.projection import latent_space
 from thesis_ext.projection.anchors import MAX_ANCHORS, CompleteSearch, MaskedSearch, default_anchor_count
@@ -73,7 +74,8 @@ class Projector:
 
     def _project_chunk(self, x: Tensor, mask: Tensor | None, init: Tensor | None) -> Projection:
         targets = observed_only(x, mask, self.space.dtype)
-        complete = bool(targets.sum().isfinite())  # The common case: no NaN and no infinity.
+        # The common case is no NaN and no infinity. A CUDA graph cannot look, and may be replayed on any data.
+        complete = not self.manifold.capturing and bool(targets.sum().isfinite())
         if init is None:
             descent = Descent(self.engine, self.method, self._approximation(), race=self.settings.starts is None)
             starts = self._starts(targets, complete)
@@ -83,7 +85,7 @@ class Projector:
         if not complete:
             invalid = targets.isinf().any(1) | targets.isnan().all(1)
             status = status.masked_fill(invalid, Status.INVALID_INPUT)
-        if not complete or int(status.max()) >= Status.INVALID_INPUT:
+        if not complete or cuda.is_gpu(x.device) or int(status.max()) >= Status.INVALID_INPUT:
             failed = status >= Status.INVALID_INPUT
             points = points.masked_fill(failed[:, None], torch.nan)
             latents = latents.masked_fill(failed[:, None], torch.nan)
@@ -105,21 +107,25 @@ class Projector:
         if isinstance(self.settings.solver, AdamSolver) and self.anchors is None:
             draw = self.cache.get("draw", lambda: self.space.normal(count, self.space.generator()))
             return draw.expand(len(targets), -1, -1)
+        if self.manifold.fused and cuda.is_gpu(targets.device):
+            # Both searches are made ready, so that any call leaves the layer warm enough for a CUDA graph.
+            starts, masked_search = self._complete_search()(targets), self._masked_search()
+            return starts if complete else masked_search(targets).where(targets.isnan().any(1)[:, None, None], starts)
         if complete:
-            return self._search_complete(targets)
+            return self._complete_search()(targets)
         starts = targets.new_empty(len(targets), count, self.space.dim)
         masked = targets.isnan().any(1)
-        for search, rows in ((self._search_masked, masked), (self._search_complete, ~masked)):
+        for search, rows in ((self._masked_search, masked), (self._complete_search, ~masked)):
             if rows.any():
-                starts[rows] = search(targets[rows])
+                starts[rows] = search()(targets[rows])
         return starts
 
-    def _search_complete(self, targets: Tensor) -> Tensor:
+    def _complete_search(self) -> CompleteSearch:
         guess = self.anchors is None and self._start_count() > 1 and self.space.dim >= GUESS_FROM_DIM
-        return self.cache.get("complete", lambda: CompleteSearch(*self._search_arguments(), guess))(targets)
+        return self.cache.get("complete", lambda: CompleteSearch(*self._search_arguments(), guess))
 
-    def _search_masked(self, targets: Tensor) -> Tensor:
-        return self.cache.get("masked", lambda: MaskedSearch(*self._search_arguments()))(targets)
+    def _masked_search(self) -> MaskedSearch:
+        return self.cache.get("masked", lambda: MaskedSearch(*self._search_arguments()))
 
     def _search_arguments(self) -> tuple[Decode, Tensor, int, int, float]:
         latents = self._anchor_latents()

@@ -6,8 +6,6 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from thesis_ext._ops import cuda
 
 BUILD = Path(__file__).parents[3] / "build"
@@ -64,4 +62,4 @@ class ShimRuntime(cuda.Runtime):
         return self.compute_capability
 
     def workspace(self, size, device):
-        return torch.full((size,), 0xFF, dtype=torch.uint8)  # NaN, wherever it is read before it is written.
+        return super().workspace(size, device).fill_(0xFF)  # NaN, wherever it is read before it is written.

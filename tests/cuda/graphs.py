@@ -1,0 +1,89 @@
+"""Capturing a function in a CUDA graph; and for the shim, doing the same on the CPU."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from thesis_ext._ops import cuda
+
+# Each of these makes the host wait for the device's values, which a capture forbids.
+_HOST_READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzero", "masked_select", "_unique2"}
+
+
+def capture(function, device, inputs):
+    """Record `function()`, which has been called before. Returns its result, and a function that refills the result.
+
+    `inputs` are the tensors whose contents may change between replays.
+    """
+    if device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = function()
+        return result, graph.replay
+    recorder = _Recorder(inputs)
+    with recorder.capturing():
+        result = function()
+    return result, recorder.replay
+
+
+def _tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _storages(*values):
+    return {tensor.untyped_storage()._cdata for tensor in _tensors(*values)}
+
+
+class _Recorder(TorchDispatchMode):
+    """As in a CUDA graph, a replay runs the same ops and launches on the same memory, and no Python between them."""
+
+    def __init__(self, inputs):
+        super().__init__()
+        self.steps, self.varying, self.inside_op = [], _storages(inputs), False
+
+    def refuse(self, name, *values):
+        if self.varying & _storages(*values):
+            raise RuntimeError(f"{name} reads a result on the host, which is not permitted while capturing")
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if name in _HOST_READS:
+            self.refuse(name, args)
+        if name in ("index", "index_put", "index_put_"):
+            self.refuse("a Boolean index", [index for index in _tensors(args[1]) if index.dtype == torch.bool])
+        with mock.patch.object(self, "inside_op", True):
+            result = op(*args, **kwargs)
+        if self.varying & _storages(args, kwargs):
+            self.varying |= _storages(result)
+        self.steps.append((op, args, kwargs, [] if "empty" in name else _tensors(result)))
+        return result
+
+    @contextmanager
+    def capturing(self):
+        recorder, launch = self, cuda.launch
+
+        class Reads(TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                if function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu):
+                    recorder.refuse(function.__name__, args)
+                return function(*args, **(kwargs or {}))
+
+        def recorded_launch(*args):
+            if not self.inside_op:
+                self.steps.append((launch, args, {}, []))
+            launch(*args)
+
+        flagged = mock.patch.object(cuda.runtime, "capturing", True)
+        with mock.patch.object(cuda, "launch", recorded_launch), flagged, self, Reads():
+            yield
+
+    def replay(self):
+        with torch.no_grad():
+            for op, args, kwargs, outputs in self.steps:
+                for kept, new in zip(outputs, _tensors(op(*args, **kwargs)), strict=False):
+                    if kept.data_ptr() != new.data_ptr():
+                        kept.copy_(new)
