@@ -30,11 +30,11 @@ def default_anchor_count(dim: int, outputs: int, weights: int | None) -> int:
 
 
 class LinearMap:
-    """Linear layers in the `decode` kernel where it runs, so that a row's result does not depend on its batch."""
+    """Linear layers, packed for `kernel` where it can run, so that a row's result does not depend on its batch."""
 
-    def __init__(self, layers: list[Dense]) -> None:
+    def __init__(self, layers: list[Dense], kernel: mlp_ops.Kernel = "decode") -> None:
         self.layers = layers
-        self.mlp = pack_mlp(layers, backward=False) if layers[0].weight.is_cpu else None
+        self.mlp = pack_mlp(layers, backward=False) if mlp_ops.can_run(kernel, layers) else None
 
     def __call__(self, rows: Tensor) -> Tensor:
         return decode_reference(self.layers, rows) if self.mlp is None else mlp_ops.decode(*self.mlp, rows, None)[0]
@@ -50,7 +50,7 @@ class AnchorSearch:
         order = torch.arange(-(-len(latents) // groups) * groups, device=latents.device) % len(latents)
         scores = Dense(weight.where(usable[:, None], 0.0)[order], bias.where(usable, torch.inf)[order])
         self.latents, self.groups = latents[order], groups
-        self.scores = LinearMap([*layers[:-1], scores])
+        self.scores = LinearMap([*layers[:-1], scores], "nearest")
 
     def __call__(self, queries: Tensor) -> Tensor:
         """The starts, (rows, groups, dim)."""
@@ -112,7 +112,8 @@ def _decoded_blocks(decode: Decode, latents: Tensor, outputs: int) -> Iterator[T
 
 def _centre(points: Tensor) -> Tensor:
     """Distances are expanded about this point, to keep them from cancelling. A median ignores far-flung anchors."""
-    return points[:33].nanmedian(0).values.nan_to_num(0.0, 0.0, 0.0)
+    # On the CPU, because `torch.use_deterministic_algorithms` forbids a median on a GPU.
+    return points[:33].cpu().nanmedian(0).values.nan_to_num(0.0, 0.0, 0.0).to(points.device)
 
 
 def _principal_directions(points: Tensor, rank: int) -> Tensor:
