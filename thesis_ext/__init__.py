@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import bounds as bounds
+    from . import robustness as robustness
     from .bottleneck import CausalIB as CausalIB
     from .forecasting import Forecaster as Forecaster
     from .io.series import read_series as read_series

@@ -1,0 +1,111 @@
+"""The five attacks. Each lowers the label's margin, and reports what it tries to an `Attempt`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from thesis_ext.robustness import toolbox
+from thesis_ext.robustness.defence import Attempt, Defence, Function, margins, rivals
+from thesis_ext.robustness.latent import LatentSearch, find_projection
+
+#: The attacks' names, and how a report shows them.
+ATTACKS = {
+    "transfer": "transfer PGD",
+    "bpda": "BPDA",
+    "implicit": "PGD through the layer",
+    "latent": "latent search",
+    "square": "Square (black box)",
+}
+
+Attack = Callable[[Attempt], None]
+
+
+class NotApplicableError(Exception):
+    """The attack cannot run on this defence. The message says why."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The arguments of `evaluate` that limit an attack's work."""
+
+    steps: int
+    restarts: int
+    queries: int
+    batch_size: int
+
+
+def prepare(name: str, defence: Defence, examples: Tensor, effort: Effort) -> Attack:
+    """The attack `name`, ready for batches of the flat `examples`. Raises `NotApplicableError`."""
+    if name == "square":
+        return partial(_square, effort.queries)
+    sample = examples[:4]
+    if name == "implicit":
+        _require_gradient("the defence", defence, sample)
+        return partial(_pgd, defence, effort)
+    if math.prod(defence.output_shape) != examples.shape[1]:
+        raise NotApplicableError("the layer's output is not of its input's size")
+    _require_gradient("the classifier", defence.classify, sample)
+    if name == "transfer":
+        return partial(_transfer, effort)
+    if name == "bpda":
+        return partial(_pgd, lambda x: defence.classify(defence.purify(x.detach()).detach() + (x - x.detach())), effort)
+    projection = find_projection(defence, sample)
+    if projection is None:
+        raise NotApplicableError("the layer is not a ManifoldProjection, alone or between reshapes")
+    search = LatentSearch(defence, projection, examples, effort.batch_size)
+    return partial(search, steps=effort.steps, restarts=effort.restarts)
+
+
+def _pgd(scores_of: Function, effort: Effort, attempt: Attempt) -> None:
+    """`scores_of` has the defence's values, and the gradient to follow."""
+
+    def objective(targets: Tensor | None, rows: Tensor, inputs: Tensor) -> Tensor:
+        scores = scores_of(inputs)
+        attempt.record(rows, inputs, scores)
+        return margins(scores, attempt.labels[rows], None if targets is None else targets[rows])
+
+    for targets in _aims(attempt.defence, attempt, effort.restarts):
+        toolbox.auto_pgd(partial(objective, targets), attempt.ball, attempt.fooled, effort.steps)
+
+
+def _transfer(effort: Effort, attempt: Attempt) -> None:
+    """The search sees only the bare classifier, and the defence only each restart's result."""
+
+    def objective(targets: Tensor | None, rows: Tensor, inputs: Tensor) -> Tensor:
+        scores = attempt.defence.classify(inputs)
+        return margins(scores, attempt.labels[rows], None if targets is None else targets[rows])
+
+    for targets in _aims(attempt.defence.classify, attempt, effort.restarts):
+        if len(rows := attempt.remaining()):
+            inputs = toolbox.auto_pgd(partial(objective, targets), attempt.ball, attempt.fooled, effort.steps)[rows]
+            attempt.record(rows, inputs, attempt.defence(inputs))
+
+
+def _square(queries: int, attempt: Attempt) -> None:
+    def objective(rows: Tensor, inputs: Tensor) -> Tensor:
+        scores = attempt.defence(inputs)
+        attempt.record(rows, inputs, scores)
+        return margins(scores, attempt.labels[rows])
+
+    toolbox.square(objective, attempt.ball, attempt.fooled, attempt.defence.input_shape, queries)
+
+
+def _aims(scores_of: Function, attempt: Attempt, restarts: int) -> list[Tensor | None]:
+    """The first run aims at any wrong class, and later ones at each in turn, from the second likeliest on."""
+    order = rivals(scores_of(attempt.ball.centres), attempt.labels)
+    return [None, *(order[:, restart % order.shape[1]] for restart in range(1, restarts))]
+
+
+def _require_gradient(name: str, function: Function, sample: Tensor) -> None:
+    sample = sample.clone().requires_grad_()
+    try:
+        with torch.enable_grad():
+            torch.autograd.grad(function(sample).sum(), sample)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise NotApplicableError(f"{name} has no gradient ({str(error).splitlines()[0]})") from error

@@ -1,0 +1,149 @@
+"""The one call that runs every attack."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thesis_ext._progress import progress_bar
+from thesis_ext.projection.solvers import require_count, require_non_negative
+from thesis_ext.robustness import toolbox
+from thesis_ext.robustness.attacks import ATTACKS, Effort, NotApplicableError, prepare
+from thesis_ext.robustness.ball import Ball
+from thesis_ext.robustness.defence import Attempt, Defence, Function, is_correct
+from thesis_ext.robustness.report import Evaluation
+
+_NORMS = {"inf": math.inf, "linf": math.inf, "2": 2, "2.0": 2, "l2": 2}
+
+
+def evaluate(
+    layer: Function,
+    classifier: Function,
+    x: Tensor,
+    y: Tensor,
+    epsilon: float,
+    *,
+    norm: float | str = "inf",
+    value_range: tuple[Any, Any] | None = (0.0, 1.0),
+    attacks: Iterable[str] = tuple(ATTACKS),
+    steps: int = 50,
+    restarts: int = 3,
+    queries: int = 1000,
+    batch_size: int = 256,
+    level: float = 0.95,
+    seed: int = 0,
+    progress: bool = True,
+) -> Evaluation:
+    """Attack classifier(layer(x)) in five ways, and report each one's accuracy and the worst case for each example.
+
+    Modules run as eval-mode copies, and are left as they were. An attack that cannot run on this defence is listed in
+    `skipped`. Raises `ValueError` for bad arguments, for a defence that is random, and if no attack can run.
+
+    Args:
+        layer: A `ManifoldProjection`, or any other deterministic module or function of a batch.
+        classifier: Maps the layer's output to (batch, classes) logits or probabilities.
+        x: (examples, ...) in float32 or float64, on the models' device.
+        y: (examples,) class numbers.
+        epsilon: The largest change to an example, in x's units.
+        norm: "inf" or 2.
+        value_range: (low, high) that every input keeps to: numbers, arrays that fit one example, or None for no limit.
+        attacks: Names from `ATTACKS`.
+        steps: Steps in each run of a gradient attack or of the latent search.
+        restarts: Runs of each of those, aimed at different classes.
+        queries: Proposals of the black-box attack for each example.
+        batch_size: Examples attacked at once.
+        level: The confidence level of the intervals.
+        seed: Seeds the attacks. The global generators of NumPy, torch and Python are used, and then restored.
+        progress: Whether to draw a progress bar, in a terminal or notebook.
+    """
+    names, seed = _checked_names(attacks), require_count("seed", seed, 2**32 - 1, 0)
+    limits = {"steps": steps, "restarts": restarts, "queries": queries, "batch_size": batch_size}
+    effort = Effort(**{name: require_count(name, value, 10**7) for name, value in limits.items()})
+    if not 0 < level < 1:
+        raise ValueError(f"expected level to lie between 0 and 1, such as 0.95, got {level!r}")
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+        x, y = _checked_examples(x, y)
+        ball = _checked_ball(x, epsilon, norm, value_range)
+        defence = Defence(layer, classifier, x[:4])
+        if y.min() < 0 or y.max() >= defence.classes:
+            raise ValueError(f"expected labels from 0 to {defence.classes - 1}, got {y.min()} to {y.max()}")
+        correct = _correct(defence, ball.centres, y, effort.batch_size)
+        survived, skipped, adversarial = {}, {}, ball.centres.clone()
+        with progress_bar("Attacking", len(names) * int(correct.sum()), progress) as advance:
+            for name in names:
+                advance(0, ATTACKS[name])
+                try:
+                    inputs = _attack(name, defence, ball, y, correct, effort, seed, advance)
+                except NotApplicableError as error:
+                    skipped[name] = str(error)
+                    advance(int(correct.sum()))
+                    continue
+                # An attack's word is not taken for it: its inputs go through the defence once more.
+                survived[name] = correct & _correct(defence, inputs, y, effort.batch_size)
+                adversarial = inputs.where((correct & ~survived[name])[:, None], adversarial)
+    if not survived:
+        raise ValueError("no attack could run: " + "; ".join(f"{name}: {why}" for name, why in skipped.items()))
+    return Evaluation(correct, survived, skipped, adversarial.view(x.shape), ball.epsilon, ball.norm, level)
+
+
+def _attack(
+    name: str, defence: Defence, ball: Ball, y: Tensor, correct: Tensor, effort: Effort, seed: int, advance: Any
+) -> Tensor:
+    """One attack's input for each example. Its draws do not depend on which other attacks run."""
+    inputs = ball.centres.clone()
+    torch.default_generator.manual_seed(seed)
+    with toolbox.seeded(seed):
+        attack = prepare(name, defence, ball.centres, effort)
+        for rows in correct.nonzero()[:, 0].split(effort.batch_size):
+            if len(rows) and ball.epsilon > 0:
+                attempt = Attempt(defence, ball[rows], y[rows])
+                attack(attempt)
+                inputs[rows] = attempt.inputs
+            advance(len(rows), ATTACKS[name])
+    return inputs
+
+
+def _correct(defence: Defence, inputs: Tensor, y: Tensor, batch_size: int) -> Tensor:
+    return is_correct(torch.cat([defence(block) for block in inputs.split(batch_size)]), y)
+
+
+def _checked_names(attacks: Iterable[str]) -> list[str]:
+    names = [str(name).lower() for name in ([attacks] if isinstance(attacks, str) else attacks)]
+    if not names or not set(names) <= ATTACKS.keys():
+        raise ValueError(f"expected attacks from {', '.join(ATTACKS)}, got {names}")
+    return list(dict.fromkeys(names))
+
+
+def _checked_examples(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    x, y = (value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value)) for value in (x, y))
+    if x.dtype not in (torch.float32, torch.float64) or x.ndim < 2 or not x.numel():
+        raise ValueError(f"expected x to be a float32 or float64 batch of examples, got {x.dtype} {tuple(x.shape)}")
+    if not x.isfinite().all():
+        raise ValueError("expected x to be finite, but it holds NaN or an infinity")
+    if y.shape != x.shape[:1] or not torch.equal(y.long().to(y.dtype), y):
+        raise ValueError(f"expected y to hold {len(x)} whole class numbers, got {y.dtype} {tuple(y.shape)}")
+    return x.clone(memory_format=torch.contiguous_format), y.to(x.device, torch.long, copy=True)
+
+
+def _checked_ball(x: Tensor, epsilon: float, norm: float | str, value_range: tuple[Any, Any] | None) -> Ball:
+    if str(norm).lower() not in _NORMS:
+        raise ValueError(f"expected norm to be 'inf' or 2, got {norm!r}")
+    try:
+        low, high = (
+            torch.as_tensor(open_end if limit is None else limit, dtype=x.dtype, device=x.device).expand_as(x[:1])
+            for limit, open_end in zip(value_range or (None, None), (-math.inf, math.inf), strict=True)
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"expected value_range as (low, high), numbers or of shape {tuple(x.shape[1:])}, got {value_range!r}"
+        ) from error
+    if not ((low <= x) & (x <= high)).all():
+        raise ValueError(
+            f"x runs from {x.min():.6g} to {x.max():.6g}, outside value_range={value_range!r}; give the range of valid "
+            "inputs, or None for no limit"
+        )
+    epsilon = require_non_negative("epsilon", epsilon)
+    return Ball(x.flatten(1), epsilon, _NORMS[str(norm).lower()], low.flatten(), high.flatten())
