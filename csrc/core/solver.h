@@ -55,8 +55,12 @@ struct SoloTeam {
 
 template <class Scalars, class T>
 TX_INLINE Scalars read_scalars(const T* from) {
+  // Whole words first: nvcc would make a memcpy straight from `from` of byte loads.
+  T words[sizeof(Scalars) / sizeof(T)];
+  static_assert(sizeof words == sizeof(Scalars));
+  for (unsigned i = 0; i < sizeof(Scalars) / sizeof(T); ++i) words[i] = from[i];
   Scalars scalars;
-  __builtin_memcpy(&scalars, from, sizeof scalars);
+  __builtin_memcpy(&scalars, words, sizeof scalars);
   return scalars;
 }
 

@@ -12,7 +12,7 @@ __device__ __forceinline__ void for_each_tile(const Tile& tile, const float* inp
     // The last tile's inputs are no longer read, and its outputs are not overwritten before the barrier.
     tile.load_inputs(inputs, first, count);
     __syncthreads();
-    tile.forward<false>();
+    tile.forward<false>(height_for(count));
     finish(first, count);
   }
 }
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   for_each_tile(tile, p.queries, p.rows, [&](int64_t first, int count) {
     const int quads = ceil_div(tile.outputs, 4), scores = tile.extra + 1;
     for (int quad = 0; quad < quads; quad += kPanelQuads) {
-      tile.apply_linear(tile.depth, quad, lesser(quads - quad, int{kPanelQuads}), scores);
+      tile.apply_linear(tile.depth, height_for(count), quad, lesser(quads - quad, int{kPanelQuads}), scores);
       __syncthreads();
       for (int row = threadIdx.x / kWarp; row < count; row += blockDim.x / kWarp) {
         reduce_panel(tile.at(row, scores), 4 * quad, lesser(4 * (quad + kPanelQuads), tile.outputs),

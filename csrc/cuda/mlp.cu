@@ -100,15 +100,8 @@ Record lay_out_record(const TileNeeds& needs) {
   return {even, odd, rest, rest + slopes, (rest + slopes + needs.extra_quads) | 1};
 }
 
-// The heights that `multiply` takes: powers of two up to its tallest register tile, and then multiples of that.
-int64_t height_at_most(int64_t rows) {
-  int64_t unit = kMaxRegisterRows;
-  while (unit > rows && unit > 1) unit /= 2;
-  return rows / unit * unit;
-}
-
-int64_t height_at_least(int64_t rows) {
-  while (height_at_most(rows) < rows) ++rows;
+int height_within(int rows) {
+  while (height_for(rows) > rows) --rows;
   return rows;
 }
 
@@ -152,12 +145,12 @@ TilePlan plan_tiles(const TileNeeds& needs, int64_t rows, int threads_per_row, i
 
   // One tile for each multiprocessor, since a taller tile reads the weights less often for each row.
   const int64_t share = ceil_div<int64_t>(rows, device_limits.multiprocessors);
-  const int64_t wanted = height_at_least(lesser<int64_t>(share, kMaxTileRows));
+  const int64_t wanted = height_for(static_cast<int>(lesser<int64_t>(share, kMaxTileRows)));
   // Only a solve reads the weights often enough to gain from a copy.
   const bool copied =
       needs.backward && layout.quads + lesser<int64_t>(wanted, kMaxRegisterRows) * record.stride <= room;
   const int64_t weights = copied ? layout.quads : 0;
-  const int64_t height = height_at_most(lesser(wanted, (room - weights) / record.stride));
+  const int64_t height = height_within(static_cast<int>(lesser(wanted, (room - weights) / record.stride)));
 
   const int outputs = needs.mlp.layers[needs.mlp.depth - 1].outputs, output_team = team_width(quads_of(outputs));
   const int64_t useful = greater(useful_threads(layout, height), height * greater(threads_per_row, output_team));

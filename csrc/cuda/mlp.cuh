@@ -62,18 +62,18 @@ struct Tile {
   }
 
   // Output quads [first_quad, first_quad + quads) of layer l, before its activation. A barrier must follow.
-  __device__ __forceinline__ void apply_linear(int l, int first_quad, int quads, int to) const {
-    multiply({weights(), layer(l).forward, first_quad, quads, output_of(l - 1), to, layer(l).bias, rows, stride});
+  __device__ __forceinline__ void apply_linear(int l, int height, int first_quad, int quads, int to) const {
+    multiply({weights(), layer(l).forward, first_quad, quads, output_of(l - 1), to, layer(l).bias, height, stride});
   }
 
   // A pass of its own spreads the exponentials over all threads, and leaves the products free of the kind.
   template <bool kWithSlopes>
-  __device__ __forceinline__ void apply_activation(int l) const {
+  __device__ __forceinline__ void apply_activation(int l, int height) const {
     const int count = layer(l).outputs, width = round_up(count, 4), values = output_of(l);
     const int to_slopes = kWithSlopes ? slopes_of(l) : 0;
     const float parameter = layer(l).parameter;
     with_activation(layer(l).activation, [&](auto kind) {
-      for (int cell = threadIdx.x; cell < rows * width; cell += blockDim.x) {
+      for (int cell = threadIdx.x; cell < height * width; cell += blockDim.x) {
         const int row = cell / width, j = cell % width;
         const Activated<float> a = activate<decltype(kind)::value>(at(row, values)[j], parameter);
         at(row, values)[j] = j < count ? a.value : 0.0f;
@@ -82,23 +82,23 @@ struct Tile {
     });
   }
 
-  // Runs the first `depth` layers, and ends with a barrier if there are any.
+  // Runs the first `depth` layers on the first `height` rows, and ends with a barrier if there are any.
   template <bool kWithSlopes>
-  __device__ __forceinline__ void forward() const {
+  __device__ __forceinline__ void forward(int height) const {
     for (int l = 0; l < depth; ++l) {
-      apply_linear(l, 0, layer(l).forward.output_quads, output_of(l));
+      apply_linear(l, height, 0, layer(l).forward.output_quads, output_of(l));
       __syncthreads();
-      apply_activation<kWithSlopes>(l);
+      apply_activation<kWithSlopes>(l, height);
       __syncthreads();
     }
   }
 
   // Takes the gradient in `slopes_of(depth - 1)` back to the input, and ends with a barrier. Each product is multiplied
   // by what its destination holds: a layer's slopes, or for the input, ones that the caller has put there.
-  __device__ __forceinline__ void backward() const {
+  __device__ __forceinline__ void backward(int height) const {
     for (int l = depth - 1; l >= 0; --l) {
       const PackedMatrix matrix = layer(l).backward;
-      multiply({weights(), matrix, 0, matrix.output_quads, slopes_of(l), l ? slopes_of(l - 1) : 0, -1, rows, stride});
+      multiply({weights(), matrix, 0, matrix.output_quads, slopes_of(l), l ? slopes_of(l - 1) : 0, -1, height, stride});
       __syncthreads();
     }
   }
@@ -124,7 +124,8 @@ struct TilePlan {
   Shape shape;  // No more blocks than the device runs at once, so each must loop over the work.
 };
 
-// Sizes the tiles so that `rows` rows, at least one, cover the device. Each row can keep `threads_per_row` busy.
+// Sizes the tiles so that `rows` rows, at least one, cover the device. A block has no fewer threads than rows.
+// Each row can keep `threads_per_row` busy.
 TilePlan plan_tiles(const TileNeeds& needs, int64_t rows, int threads_per_row, int device);
 
 }  // namespace tx::cuda

@@ -103,7 +103,14 @@ __device__ __forceinline__ void multiply_rows(const Product& p) {
   }
 }
 
-// All threads of the block call this. `rows` is a power of two, or a multiple of kMaxRegisterRows.
+// `multiply` takes rows in powers of two up to its tallest register tile, and then in multiples of that.
+TX_INLINE int height_for(int rows) {
+  int height = 1;
+  while (height < rows && height < kMaxRegisterRows) height *= 2;
+  return round_up(rows, height);
+}
+
+// All threads of the block call this. The rows are as many as `height_for` can return.
 __device__ __forceinline__ void multiply(const Product& p) {
   // Taller register tiles reuse each weight more; shorter ones are chosen while they put idle threads to work.
   int rows = lesser(p.rows, kMaxRegisterRows);

@@ -13,12 +13,14 @@ constexpr int kStepThreads = 128;
 // Shuffles cost more than they save on the shortest latents.
 int solver_team_width(int dim) { return dim <= 4 ? 1 : team_width(dim); }
 
-// The job in a row of the tile.
+// A job in flight. It is followed in its record by the latent to evaluate next, and by the solver's state if that fits.
 struct alignas(16) Slot {
   int job;    // -1 once there are none left.
+  int row;    // The row of the tile in which it is evaluated.
   int fresh;  // Whether the solver has yet to begin it.
   float value, size;
 };
+constexpr int kSlotQuads = sizeof(Slot) / sizeof(float4);
 
 struct Queue {
   int jobs;
@@ -36,26 +38,103 @@ struct TileSolver {
 
   __device__ __forceinline__ void run() const {
     tile.load_weights();
-    for (bool running = step_all(true); __syncthreads_or(running); running = step_all(false)) {
-      tile.forward<true>();
+    for (bool first = true;; first = false) {
+      step_all(first);
+      __syncthreads();
+      const int live = gather();
+      if (live == 0) return;
+      __syncthreads();
+      tile.forward<true>(height_for(live));
       compare();
       __syncthreads();
-      tile.backward();
+      tile.backward(height_for(live));
     }
   }
 
  private:
-  __device__ __forceinline__ Slot* slot(int row) const { return tile.at<Slot>(row, tile.extra); }
+  __device__ __forceinline__ Slot* slot(int s) const { return tile.at<Slot>(s, tile.extra); }
+
+  __device__ __forceinline__ int latent_quads() const { return ceil_div(tile.inputs, 4); }
 
   __device__ __forceinline__ const float* start_of(int job) const { return p.starts + int64_t{job} * tile.inputs; }
 
-  // Turns each row's outputs into its value, and into the gradient that the backward pass starts from.
+  __device__ __forceinline__ float* state_of(int s) const {
+    if (queue.states) return queue.states + (int64_t{blockIdx.x} * tile.rows + s) * p.solver.state_size();
+    return tile.at(s, tile.extra + kSlotQuads + latent_quads());
+  }
+
+  // Gives every slot the latent to evaluate next, or empties it.
+  __device__ __forceinline__ void step_all(bool first) const {
+    const WarpTeam team(queue.team_width);
+    for (int s = team.first_row(); s < tile.rows; s += team.count()) {
+      if (first) {
+        assign(team, s, blockIdx.x * tile.rows + s);
+      } else if (const Slot held = *slot(s); held.job >= 0 && !advance(team, s, held)) {
+        assign(team, s, next_job(team));
+      }
+    }
+  }
+
+  __device__ __forceinline__ unsigned next_job(const WarpTeam& team) const {
+    if (!queue.taken) return queue.jobs;
+    return gridDim.x * tile.rows + team.from_leader(team.leads() ? atomicAdd(queue.taken, 1u) : 0u);
+  }
+
+  // The solver begins a job only after its first evaluation, which also measures the size of the target.
+  __device__ __forceinline__ void assign(const WarpTeam& team, int s, unsigned job) const {
+    const bool exists = job < static_cast<unsigned>(queue.jobs);
+    team.publish(slot(s), Slot{exists ? static_cast<int>(job) : -1, s, true, 0, 0});
+    if (exists) propose(team, s, [&](int i) { return p.solver.latent.confine(i, start_of(job)[i]); });
+  }
+
+  // Returns whether the job goes on.
+  __device__ __forceinline__ bool advance(const WarpTeam& team, int s, const Slot& held) const {
+    float* state = state_of(s);
+    if (held.fresh) {
+      p.solver.begin(team, state, start_of(held.job), held.size);
+      team.publish(&slot(s)->fresh, 0);
+    }
+    const Outcome<float> outcome = p.solver.advance(team, state, held.value, tile.at(held.row, 0));
+    if (outcome.status == Status::kRunning) {
+      propose(team, s, [&](int i) { return state[i]; });
+      return true;
+    }
+    team.each(tile.inputs, [&](int i) { p.latents[int64_t{held.job} * tile.inputs + i] = state[i]; });
+    if (team.leads()) p.results.write(held.job, outcome);
+    return false;
+  }
+
+  template <class Coordinate>
+  __device__ __forceinline__ void propose(const WarpTeam& team, int s, Coordinate coordinate) const {
+    float* latent = tile.at(s, tile.extra + kSlotQuads);
+    team.each(4 * latent_quads(), [&](int i) { latent[i] = i < tile.inputs ? coordinate(i) : 0.0f; });
+  }
+
+  // Puts the live jobs' latents in the first rows, so that the last few jobs do not pay for a whole tile. Every warp
+  // counts the slots for itself, and thread s moves slot s. Returns how many are live.
+  __device__ __forceinline__ int gather() const {
+    const int lane = threadIdx.x % kWarp;
+    int live = 0;
+    for (int s = lane; s - lane < tile.rows; s += kWarp) {
+      const bool held = s < tile.rows && slot(s)->job >= 0;
+      const unsigned ballot = __ballot_sync(kWholeWarp, held);
+      if (held && s == static_cast<int>(threadIdx.x)) {
+        const int row = slot(s)->row = live + __popc(ballot & ((1u << lane) - 1));
+        const float4* latent = tile.at<float4>(s, tile.extra + kSlotQuads);
+        for (int quad = 0; quad < latent_quads(); ++quad) tile.at<float4>(row, 0)[quad] = latent[quad];
+      }
+      live += __popc(ballot);
+    }
+    return live;
+  }
+
+  // Turns each job's outputs into its value, and into the gradient that the backward pass starts from.
   __device__ __forceinline__ void compare() const {
     const WarpTeam team(tile.output_team);
-    for (int row = team.first_row(); row < tile.rows; row += team.count()) {
-      const int job = slot(row)->job;
+    for (int s = team.first_row(); s < tile.rows; s += team.count()) {
+      const int job = slot(s)->job, row = slot(s)->row;
       if (job < 0) continue;
-      const float* __restrict__ target = p.targets + int64_t{job / p.starts_per_row} * tile.outputs;
+      const float* target = p.targets + int64_t{job / p.starts_per_row} * tile.outputs;
       const float* output = tile.at(row, tile.output_of(tile.depth - 1));
       float* slopes = tile.at(row, tile.slopes_of(tile.depth - 1));
       float squares = 0, size = 0;
@@ -65,60 +144,10 @@ struct TileSolver {
         squares = fmaf(difference, difference, squares);
         size = fmaf(from_zero, from_zero, size);
       });
-      team.each(tile.inputs, [&](int i) { tile.at(row, 0)[i] = 1.0f; });
+      team.each(tile.inputs, [&](int i) { tile.at(row, 0)[i] = 1.0f; });  // The slopes of the input.
       squares = team.total_of(squares), size = team.total_of(size);
-      if (team.leads()) slot(row)->value = squares / 2, slot(row)->size = size / 2;
+      if (team.leads()) slot(s)->value = squares / 2, slot(s)->size = size / 2;
     }
-  }
-
-  // Gives every row the latent to evaluate next, and returns whether any of this thread's rows has one.
-  __device__ __forceinline__ bool step_all(bool first) const {
-    const WarpTeam team(queue.team_width);
-    bool running = false;
-    for (int row = team.first_row(); row < tile.rows; row += team.count()) {
-      if (first) {
-        running |= assign(team, row, blockIdx.x * tile.rows + row);
-      } else if (const Slot held = *slot(row); held.job >= 0) {
-        running |= advance(team, row, held) || assign(team, row, next_job(team));
-      }
-    }
-    return running;
-  }
-
-  __device__ __forceinline__ unsigned next_job(const WarpTeam& team) const {
-    if (!queue.taken) return queue.jobs;
-    return gridDim.x * tile.rows + team.from_leader(team.leads() ? atomicAdd(queue.taken, 1u) : 0u);
-  }
-
-  // The solver begins a job only after its first evaluation, which also measures the size of the target.
-  __device__ __forceinline__ bool assign(const WarpTeam& team, int row, unsigned job) const {
-    const bool exists = job < static_cast<unsigned>(queue.jobs);
-    team.publish(slot(row), Slot{exists ? static_cast<int>(job) : -1, true, 0, 0});
-    set_input(team, row, [&](int i) { return exists ? p.solver.latent.confine(i, start_of(job)[i]) : 0.0f; });
-    return exists;
-  }
-
-  // Returns whether the job goes on.
-  __device__ __forceinline__ bool advance(const WarpTeam& team, int row, const Slot& held) const {
-    float* state = queue.states ? queue.states + (int64_t{blockIdx.x} * tile.rows + row) * p.solver.state_size()
-                                : tile.at(row, tile.extra + 1);
-    if (held.fresh) {
-      p.solver.begin(team, state, start_of(held.job), held.size);
-      team.publish(&slot(row)->fresh, 0);
-    }
-    const Outcome<float> outcome = p.solver.advance(team, state, held.value, tile.at(row, 0));
-    if (outcome.status == Status::kRunning) {
-      set_input(team, row, [&](int i) { return state[i]; });
-      return true;
-    }
-    team.each(tile.inputs, [&](int i) { p.latents[int64_t{held.job} * tile.inputs + i] = state[i]; });
-    if (team.leads()) p.results.write(held.job, outcome);
-    return false;
-  }
-
-  template <class Value>
-  __device__ __forceinline__ void set_input(const WarpTeam& team, int row, Value value) const {
-    team.each(round_up(tile.inputs, 4), [&](int i) { tile.at(row, 0)[i] = i < tile.inputs ? value(i) : 0.0f; });
   }
 };
 
@@ -137,7 +166,9 @@ __global__ void __launch_bounds__(kStepThreads, 1)
   if (i < params.count) params.run(team, i);
 }
 
-TileNeeds solve_needs(const Mlp& mlp, int state_size) { return {mlp, mlp.depth, true, 1 + ceil_div(state_size, 4)}; }
+TileNeeds solve_needs(const Mlp& mlp, int state_size) {
+  return {mlp, mlp.depth, true, kSlotQuads + ceil_div(mlp.layers[0].inputs, 4) + ceil_div(state_size, 4)};
+}
 
 }  // namespace
 

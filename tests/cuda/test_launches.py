@@ -38,7 +38,7 @@ def outcome(kernel, problem, expected):
         return str(error)
 
 
-@pytest.mark.parametrize(("kernel", "barriers"), [(solve, 5), (decode, 3), (nearest, 5)])
+@pytest.mark.parametrize(("kernel", "barriers"), [(solve, 6), (decode, 3), (nearest, 5)])
 def test_removing_any_one_barrier_is_noticed(shim, kernel, barriers):
     problem = Problem((6, 40, 1100), 12, CPU, last=Activation.IDENTITY)
     expected = kernel(problem)
@@ -49,10 +49,10 @@ def test_removing_any_one_barrier_is_noticed(shim, kernel, barriers):
 
 
 def test_a_divergent_barrier_fails_the_launch(shim):
-    """Without the vote that opens a solve's loop, only the threads that hold a row enter it."""
+    """Without a solve's first barrier, some warps count no live job and leave."""
     problem = Problem((6, 40, 300), 1, CPU)
     shim.controls.skipped_barrier = 0
-    with pytest.raises(RuntimeError, match=r"CUDA error in solve: divergent barrier.*mlp\.cuh:\d+"):
+    with pytest.raises(RuntimeError, match=r"CUDA error in solve: divergent barrier.*solve\.cu:\d+"):
         solve(problem)
 
 
