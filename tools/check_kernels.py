@@ -10,9 +10,8 @@ import subprocess
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
-
-from thesis_ext._ops.native import native
 
 ROOT = Path(__file__).parents[1]
 KERNEL_TESTS = ["tests/cuda/test_kernels.py", "tests/bottleneck/test_loss.py", "tests/bottleneck/test_predict.py"]
@@ -58,7 +57,7 @@ def main() -> int:
     if shared := shared_symbols():
         print("Shared between instruction sets:", *shared, sep="\n  ")
         return 1
-    sanitized = sanitizer_environment()
+    native, sanitized = import_module("thesis_ext._native"), sanitizer_environment()
     runs = [("shim, sanitized", sanitized, "--sanitized", "--backends=shim")]
     for isa in native.supported_isas:
         runs.append((f"{isa}, sanitized", sanitized | {"THESIS_EXT_ISA": isa}, "--sanitized", "--backends=cpu"))

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -21,10 +22,10 @@ from xml.etree import ElementTree
 
 import pybind11
 import torch
+from check_kernels import KERNEL_TESTS
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
-KERNEL_TESTS = ["tests/cuda/test_kernels.py", "tests/bottleneck/test_loss.py", "tests/bottleneck/test_predict.py"]
 # Named one by one, since other files import packages that a GPU machine may lack.
 TESTS = ["tests/cuda", *KERNEL_TESTS[1:], "tests/bottleneck/test_module.py"]
 BENCHMARKS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("benchmarks/test_gpu_*.py"))
@@ -96,15 +97,19 @@ class Check:
     def sanitizer(self, tool: str) -> Stage:
         folders = [self.path, f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
         program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
-        if program is None:
-            return {"status": "not run", "output": "compute-sanitizer was not found"}
+        if program is None or self.rehearse:
+            return {
+                "status": "not run",
+                "output": "it needs a GPU" if self.rehearse else "compute-sanitizer is missing",
+            }
         # Only this package's kernels are instrumented; their names are mangled from the namespace tx::cuda.
         options = ["--tool", tool, "--kernel-name", "kns=2tx4cuda", "--error-exitcode", "9"]
         options += ["--report-api-errors", "no", "--launch-timeout", "0"]
-        if self.rehearse:
-            options += ["--require-cuda-init", "no"]
         # Without torch's caching, each tensor is an allocation of its own, whose edges memcheck can see.
-        return self.run([program, *options, *self.pytest, *KERNEL_TESTS], PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+        stage = self.run([program, *options, *self.pytest, *KERNEL_TESTS], PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+        # The tool can end with status 0 though the tests never started.
+        ran = re.search(r"\d+ passed", stage["output"]) and "SUMMARY:" in stage["output"]
+        return stage if ran or stage["status"] != "passed" else stage | {"status": "failed"}
 
 
 def compare(benchmarks: list[dict[str, Any]]) -> list[dict[str, Any]]:
