@@ -29,7 +29,7 @@ class Site:
         self.run("git", "clone", "--quiet", ROOT, self.clone)
         shutil.copytree(self.clone / "tests", self.outside / "tests")
         self.run(sys.executable, "-m", "venv", folder / "venv")
-        self.pip("build", "cmake", "ninja", "pybind11", "pytest", "hypothesis")
+        self.pip("build", "cmake", "ninja", "pytest", "hypothesis")
         self.installed = False
 
     def run(self, *command: Any, **environment: str) -> str:
@@ -121,12 +121,11 @@ def aarch64(site: Site) -> None:
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
         "CMAKE_CXX_COMPILER": compiler,
         "TX_WERROR": "ON",
-        "Python_EXECUTABLE": site.bin / "python",
-        "pybind11_DIR": site.run(site.bin / "python", "-m", "pybind11", "--cmakedir").strip(),
+        "TX_MODULES": "OFF",
     }
     defines = [f"-D{key}={value}" for key, value in options.items()]
-    site.run(site.bin / "cmake", "-GNinja", "-S", site.clone, "-B", folder, *defines, THESIS_EXT_CUDA="0")
-    site.run(site.bin / "cmake", "--build", folder, "--target", "cpu")
+    site.run(site.bin / "cmake", "-GNinja", "-S", site.clone, "-B", folder, *defines)
+    site.run(site.bin / "cmake", "--build", folder)
     sources = [site.clone / "tests" / "without_python.cpp", folder / "libcpu.a"]
     site.run(compiler, "-std=c++17", "-O1", "-static", "-I", site.clone / "csrc", *sources, "-o", folder / "check")
     site.run("qemu-aarch64", folder / "check")
