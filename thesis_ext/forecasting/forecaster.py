@@ -1,7 +1,9 @@
 """`Forecaster`: checks its arguments, then fits, forecasts, backtests and saves."""
 
 import math
+import warnings
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
+from thesis_ext.io.columns import listing
 from thesis_ext.io.model_file import load_model, save_model
 from thesis_ext.io.step import infer_step
 
@@ -98,6 +101,12 @@ class Forecaster:
         """
         model, history = self._fitted(), self._read_newer(frame)
         grid = build_grid(history, model.layout)
+        silent = grid.stale[grid.known[-1] - model.layout.reach : grid.known[-1] + 1].all(axis=0)
+        if silent.any():
+            names = listing(compress(model.layout.columns[1:], silent))
+            warnings.warn(
+                f"there are no recent values of {names}, so the forecast may be worse than usual", stacklevel=2
+            )
         band = model.bands(grid, grid.known[-1:])[MODEL]
         times = model.layout.step.after(history.index[-1], model.layout.horizon).rename(history.index.name)
         return pd.DataFrame({name: values[0] for name, values in band._asdict().items()}, times)
@@ -108,7 +117,7 @@ class Forecaster:
         Raises `NothingToScore`, a ValueError, if there are none.
         """
         model, history = self._fitted(), self._read_newer(frame)
-        first = history.known[min(self._rows_to_forecast(), len(history.known)) - 1]
+        first = history.known[model.rows_needed - 1]
         return score_model(model, history, max(history.as_time(self.report_["end"]), first))
 
     def backtest(self, frame: Frame, start: pd.Timestamp | str | None = None) -> pd.DataFrame:
@@ -197,15 +206,10 @@ class Forecaster:
             raise ValueError("this Forecaster is not fitted; call fit first, or read a saved one with Forecaster.load")
         return self._model
 
-    def _rows_to_forecast(self) -> int:
-        """A whole season, and the network's window. What the model reads from further back is filled in."""
-        model = self._fitted()
-        return max(min(model.layout.reach, WINDOW), model.layout.seasons[0] + 1)
-
     def _read_newer(self, frame: Frame) -> History:
         layout = self._fitted().layout
         history = read_history(frame, layout.columns[0])
-        check_rows(history, self._rows_to_forecast(), "a forecast with this model")
+        check_rows(history, self._fitted().rows_needed, "a forecast with this model")
         latest = history.known[-max(layout.reach, WINDOW) :]
         distances = layout.step.distances(latest)
         if np.median(distances) < 0.8 or (distances.min() > 1.2 and infer_step(latest) != layout.step):

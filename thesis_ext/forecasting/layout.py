@@ -76,7 +76,7 @@ def plan_layout(history: History, training: History, horizon: int) -> tuple[Layo
     step = _regular_step(history.known)
     rows = len(history.known)
     seasons = _seasons(step, rows, len(training.known))
-    left_out = history.left_out | _unusable_columns(training)
+    left_out = history.left_out | _unusable_columns(training, history.others.iloc[len(training.index) :])
     others = [name for name in training.others if name not in left_out]
     columns = [training.target, *(training.others[name] for name in others)]
     centres, scales = [float(column.median()) for column in columns], [_scale(column) for column in columns]
@@ -133,9 +133,10 @@ def _distance(target: pd.Series, lag: int) -> float:
     return float((target - target.set_axis(target.index + lag)).abs().mean())
 
 
-def _unusable_columns(training: History) -> dict[str, str]:
+def _unusable_columns(training: History, later: pd.DataFrame) -> dict[str, str]:
     others = training.others
     reasons = {str(name): "it does not vary in the training rows" for name in others if others[name].nunique() < 2}
+    reasons |= {str(name): "it has no values in the latest rows" for name in later if later[name].isna().all()}
     changes = others.drop(columns=list(reasons)).ffill().diff()
     if changes.shape[1] > MOST_COLUMNS:
         change = training.target.diff()

@@ -11,10 +11,10 @@ from thesis_ext.bottleneck import CausalIB
 
 from .blend import Blend
 from .correction import Correction
-from .grid import Grid
+from .grid import WINDOW, Grid
 from .layout import Floats, Ints, Layout
 from .repeats import Repeat
-from .ridge import Ridge
+from .ridge import DENSE_LAGS, Ridge
 
 MODEL, LAST_VALUE, SEASONAL, RIDGE = METHODS = ("model", "last value", "seasonal", "ridge")
 
@@ -37,6 +37,17 @@ class Model:
     correction: Correction | None
     half_widths: dict[str, Floats]  # For each method, (horizon,), as multiples of the spread from `raw_forecasts`.
 
+    @property
+    def rows_needed(self) -> int:
+        """The network's window, and each season that matters. What is read from further back is filled in."""
+        layout, blend = self.layout, self.blend
+        shares = blend.weights.max(axis=1)
+        repeats = [
+            each for each, share in zip([blend.ridge.repeat, *blend.repeats], shares, strict=True) if share > 0.05
+        ]
+        lagged = [season for season in layout.seasons if season < DENSE_LAGS and "older lags" in blend.ridge.penalties]
+        return max(min(layout.reach, WINDOW), 1 + max(layout.seasons[0], *lagged, *(each.season for each in repeats)))
+
     def raw_forecasts(self, grid: Grid, origins: Ints) -> dict[str, tuple[Floats, Floats]]:
         """Each method's scaled forecast, and the spread that its errors are proportional to."""
         leads = np.arange(1, self.layout.horizon + 1)
@@ -57,7 +68,11 @@ class Model:
         bands = {}
         for name, (mean, spread) in self.raw_forecasts(grid, origins).items():
             half = spread * self.half_widths[name]
-            bands[name] = Band(*(np.maximum(centre + scale * each, floor) for each in (mean, mean - half, mean + half)))
+            middle, lower, upper = (
+                np.maximum(centre + scale * each, floor) for each in (mean, mean - half, mean + half)
+            )
+            # An interval that starts just above zero would miss the commonest value of a sparse count.
+            bands[name] = Band(middle, np.where(lower - floor < 0.1 * (upper - lower), floor, lower), upper)
         return bands
 
     def to_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:

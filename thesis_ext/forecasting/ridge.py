@@ -14,7 +14,8 @@ from .grid import Grid
 from .layout import Floats, Ints, spread
 from .repeats import Repeat, candidate_repeats
 
-_PENALTIES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # Relative to each regressor's sum of squares.
+DENSE_LAGS = 192  # Older values of the target are pooled into ever longer means.
+_PENALTIES = (1e-6, 1e-3, 1e-2, 1e-1, 1.0)  # Relative to each regressor's sum of squares.
 _LAG_GROUPS = {"latest lags": (0, 3), "recent lags": (3, 32), "older lags": (32, None)}
 _FOLDS = 5
 _SCORED_ORIGINS = 1000  # In each fold.
@@ -83,8 +84,9 @@ def choose_ridge(grid: Grid, origins: Ints) -> Choice:
 
 def log_error(errors: Floats) -> Floats:
     """The logarithm of the geometric mean of the MAE and the RMSE, over the last two axes, skipping NaN."""
-    size = np.abs(errors)
-    return 0.5 * np.log(np.nanmean(size, (-2, -1)) * np.sqrt(np.nanmean(size**2, (-2, -1))) + 1e-20)
+    known = ~np.isnan(errors)
+    size, count = np.where(known, np.abs(errors), 0.0), known.sum((-2, -1)).clip(1)
+    return 0.5 * np.log(size.sum((-2, -1)) * np.sqrt(np.einsum("...ij,...ij", size, size)) / count**1.5 + 1e-20)
 
 
 def _is_better(losses: Floats, rival: Floats, deviations: float = 1) -> bool:
@@ -174,7 +176,7 @@ def _group(grid: Grid, origins: Ints, group: str) -> Floats:
     ones = np.ones((len(origins), 1))
     if group in _LAG_GROUPS:
         first, stop = _LAG_GROUPS[group]
-        edges = np.concatenate([[0], spread(reach - 1, 224, 192)])
+        edges = np.concatenate([[0], spread(reach - 1, DENSE_LAGS + 32, DENSE_LAGS)])
         return _pooled_lags(grid.filled[:, None], origins, edges[first : None if stop is None else stop + 1])
     if group == "other columns' lags":
         count = int(np.clip(192 // max(others, 1), 6, 48))

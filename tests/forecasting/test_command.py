@@ -1,0 +1,105 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from thesis_ext import Forecaster, read_series
+from thesis_ext.cli import app
+
+from .series import daily_wave, hasty, squared_driver
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def forecast(line):
+    return CliRunner().invoke(app, ["forecast", *shlex.split(line)], catch_exceptions=False).output
+
+
+def report(folder):
+    return json.loads(Path(folder, "report.json").read_text("utf-8"), parse_constant=pytest.fail)
+
+
+def test_training_writes_everything_and_the_model_serves_newer_rows():
+    frame = daily_wave(300).rename(columns={"y": r"=Cost $\x$ [/b]"}).rename_axis("=when")
+    frame.iloc[:240].to_csv("old.csv")
+    frame.iloc[:, ::-1].to_csv("new.csv", sep=";", decimal=",")
+    output = forecast(r"old.csv --target '=cost $\x$ [/b]' --horizon 6 -o out --beta-sweep")
+    assert all(words in output for words in ("1 hour", "last value", "seasonal", "ridge", "baseline", "90% intervals"))
+    names = {"forecast.csv", "report.json", "forecast.png", "model.safetensors", "beta_sweep.png"}
+    assert {path.name for path in Path("out").iterdir()} == names
+    written = pd.read_csv("out/forecast.csv", index_col="time", parse_dates=True)
+    assert written.index.tolist() == frame.index[240:246].tolist()
+    np.testing.assert_allclose(written, Forecaster.load("out/model.safetensors").predict(frame.iloc[:240]))
+    assert len(report("out")["backtest"]["by_lead"]["model"]["coverage"]) == 6
+    assert report("out")["fit"]["trials"][-1]["collapsed"]
+
+    assert "newer than the model" in forecast("new.csv --model out -o next")
+    assert report("next")["backtest"]["forecasts"] == 55
+    assert pd.read_csv("next/forecast.csv")["time"][0] == "2021-01-13 12:00:00"
+    assert "No backtest" in forecast("old.csv --model out/model.safetensors -o same")
+    assert Path("same/forecast.csv").read_bytes() == Path("out/forecast.csv").read_bytes()
+    with pytest.raises(ValueError, match="horizon is 6, not 7"):
+        forecast("new.csv --model out --horizon 7")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--target y", "--horizon"),
+        ("--target y --horizon 2 -o .", "is the input"),
+        ("--target y --horizon 2 -o forecast.csv/out", "needs a folder"),
+        ("--target y --horizon 30", "at least 80 rows"),
+        ("--target note --horizon 2", "not read as numbers"),
+        ("--target y --horizon 2 --beta 1 --beta-sweep", "exclude each other"),
+        ("--target y --horizon 2 --device tpu", "cpu, cuda"),
+        ("--model absent", "no model file"),
+    ],
+)
+def test_bad_use_is_named_and_writes_nothing(line, message):
+    daily_wave(60).assign(note="fine").rename_axis("time").to_csv("forecast.csv")
+    with pytest.raises((ValueError, OSError), match=message):
+        forecast(f"forecast.csv {line}")
+    assert [path.name for path in Path().iterdir()] == ["forecast.csv"]
+
+
+def test_two_processes_train_as_well_as_one(monkeypatch):
+    squared_driver(700).rename_axis("time").to_csv("data.csv")
+    line = "data.csv --target y --horizon 1 --beta 0.01"
+    forecast(f"{line} -o one")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = f"{launch} --local-addr 127.0.0.1 -m thesis_ext forecast {line} -o two"
+    done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Wrote") == 1
+    one, two = (report(folder)["backtest"]["summary"] for folder in ("one", "two"))
+    assert two["model"]["mae"] == pytest.approx(one["model"]["mae"], rel=0.15)
+    assert two["model"]["mae"] < 0.7 * two["ridge"]["mae"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "target", "horizon", "first"),
+    [
+        ("fred_wti.csv", "DCOILWTICO", 10, "2018-09-18"),
+        ("montreal_bikes.csv", "Côte-Sainte-Catherine", 7, "2012-11-06"),
+        ("smard_load.csv", "Netzlast [MWh] Originalauflösungen", 96, "2025-05-12 16:00"),
+        ("uci_air_quality.csv", "CO(GT)", 24, "2004-06-02 01:00"),
+        ("uci_seoul_bikes.csv", "Rented Bike Count", 24, "2018-03-01"),
+    ],
+)
+def test_real_files_are_forecast_about_as_well_as_by_the_best_baseline(data_dir, name, target, horizon, first):
+    frame = read_series(data_dir / "wild" / name)
+    forecaster = hasty(horizon, target)
+    mae = forecaster.backtest(frame)["mae"]
+    assert mae["model"] < 1.12 * mae.min()
+    assert forecaster.fit(frame).predict(frame).index[0] == pd.Timestamp(first)

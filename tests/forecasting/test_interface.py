@@ -1,0 +1,188 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+
+from thesis_ext import Forecaster
+from thesis_ext.forecasting import NothingToScore, layout
+from thesis_ext.forecasting.grid import build_grid
+from thesis_ext.io.model_file import save_model
+
+from .series import daily_wave, framed, hasty, squared_driver
+
+
+def test_an_untidy_frame_gives_the_tidy_one_s_forecast():
+    tidy = daily_wave(200)
+    untidy = pd.concat([tidy, tidy.iloc[20:120]]).sample(frac=1, random_state=0).rename(columns={"y": " Y "})
+    untidy = untidy.astype({" Y ": "Float64", "x": object}).assign(note="fine", kind=pd.Categorical(["a"] * 300))
+    untidy = untidy.assign(empty=np.nan, wait=pd.Timedelta(1)).reset_index(names="when")
+    untidy.loc[300, " Y "] = 5.0  # A row with no time.
+    untidy.loc[301, "when"] = tidy.index[-1] + pd.Timedelta(hours=1)  # A row with no values.
+    before = untidy.copy()
+    forecaster = hasty(4).fit(untidy)
+    assert_frame_equal(forecaster.predict(untidy), hasty(4).fit(tidy).predict(tidy), check_names=False)
+    assert forecaster.report_["duplicates"] == 100
+    assert set(forecaster.report_["left_out"]) == {"note", "kind", "empty", "wait"}
+    assert_frame_equal(untidy, before)
+
+
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        lambda frame: frame["y"],
+        lambda frame: frame["y"].rename(None),
+        lambda frame: frame.to_period(),
+        lambda frame: frame.set_axis(frame.index.date),
+        lambda frame: frame.set_axis(frame.index.as_unit("s")),
+    ],
+)
+def test_other_kinds_of_index_work(reshape):
+    frame = framed(np.arange(40.0), "D")
+    forecast = hasty(2).fit(reshape(frame)).predict(reshape(frame))
+    assert forecast.index.tolist() == [pd.Timestamp("2021-02-10"), pd.Timestamp("2021-02-11")]
+    np.testing.assert_allclose(forecast["mean"], [40, 41], atol=0.01)
+
+
+def test_time_zones_follow_elapsed_time_and_the_fitted_clock():
+    frame = daily_wave(640, start="2021-03-01", tz="Europe/Berlin")
+    forecaster = hasty(24).fit(frame)
+    forecast = forecaster.predict(frame)
+    assert forecast.index.equals(pd.date_range(frame.index[-1], periods=25, freq="h")[1:])
+    assert_frame_equal(forecaster.predict(frame.tz_convert("UTC")), forecast.tz_convert("UTC"))
+    assert_frame_equal(forecaster.backtest(frame, "2021-03-20"), forecaster.backtest(frame, "2021-03-19 23:00Z"))
+
+
+def test_newer_data_may_have_other_order_case_and_extra_columns(driven):
+    frame, forecaster = driven
+    newer = frame.iloc[-900:, ::-1].rename(columns=str.upper).assign(extra=1.0)
+    assert_frame_equal(forecaster.predict(newer), forecaster.predict(frame), rtol=1e-5)
+    with pytest.warns(UserWarning, match="no recent values of 'x'"):
+        assert np.isfinite(forecaster.predict(frame.iloc[-200:].assign(x=np.nan)).to_numpy()).all()
+
+
+def test_a_backtest_scores_the_forecasts_that_predict_makes(driven):
+    frame, forecaster = driven
+    errors = forecaster.predict(frame.iloc[:1500])["mean"] - frame["y"].iloc[1500:1502]
+    np.testing.assert_allclose(forecaster.evaluate(frame.iloc[:1502]).by_lead.loc["model", "mae"], errors.abs())
+
+
+def test_later_rows_never_change_earlier_forecasts(driven):
+    frame, forecaster = driven
+    frame = frame.copy()
+    frame.iloc[1590:1603] = np.nan
+    changed = frame.copy()
+    changed.iloc[1600:] = -1e3
+    model = forecaster._fitted()
+    bands = []
+    for each in (frame, changed):
+        grid = build_grid(forecaster._read_newer(each), model.layout)
+        bands.append(model.bands(grid, grid.places[1500:1700]))
+    for ours, theirs in zip(bands[0].values(), bands[1].values(), strict=True):
+        np.testing.assert_array_equal(np.array(ours)[:, :100], np.array(theirs)[:, :100])
+
+
+def test_a_backtest_refits_on_the_rows_before_its_start():
+    frame = daily_wave(300)
+    forecaster = hasty(4).fit(frame)
+    before = forecaster.predict(frame)
+    expected = hasty(4).fit(frame.iloc[:200]).evaluate(frame).summary
+    assert_frame_equal(forecaster.backtest(frame, frame.index[200]), expected)
+    assert_frame_equal(forecaster.predict(frame), before)
+    with pytest.raises(NothingToScore):
+        forecaster.evaluate(frame)
+
+
+def test_a_seed_settles_the_fit_in_any_grad_mode_and_leaves_torch_s_generator_alone():
+    frame, state = squared_driver(300), torch.get_rng_state()
+    first = hasty(2, max_steps=10).fit(frame).report_
+    with torch.inference_mode():
+        assert hasty(2, max_steps=10).fit(frame).report_ == first
+    assert hasty(2, max_steps=10, random_state=1).fit(frame).report_ != first
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_stray_date_and_a_very_long_series_cost_little(monkeypatch):
+    frame = daily_wave(300, freq="s")
+    stray = pd.concat([framed([50.0], start="1970-01-01", x=0.0), frame])
+    assert hasty(2).fit(stray).predict(stray).index[0] == frame.index[-1] + pd.Timedelta(seconds=1)
+    monkeypatch.setattr(layout, "MOST_STEPS", 100)
+    assert hasty(2).fit(frame).report_["rows"] == 100
+
+
+def test_saving_and_pickling_keep_everything(driven, tmp_path):
+    frame, forecaster = driven
+    forecaster.save(tmp_path / "model")
+    for restored in (Forecaster.load(tmp_path / "model"), pickle.loads(pickle.dumps(forecaster))):
+        assert_frame_equal(restored.predict(frame), forecaster.predict(frame), check_exact=True)
+        assert (restored.report_, restored.beta, repr(restored)) == (forecaster.report_, 0.01, repr(forecaster))
+
+
+def test_a_model_saved_by_the_first_release_still_forecasts_the_same():
+    """The file uses every group of regressors, and the network's mean and spread."""
+    frame = squared_driver(3200, "6h")
+    frame.iloc[-5:-2] = np.nan
+    forecast = Forecaster.load(Path(__file__).with_name("forecaster-0.1.safetensors")).predict(frame)
+    np.testing.assert_allclose(forecast, FIRST_RELEASE, rtol=1e-4)
+
+
+FIRST_RELEASE = 0
+
+
+def test_a_damaged_model_file_is_named(tmp_path):
+    save_model(tmp_path / "model", "forecaster", {}, {})
+    with pytest.raises(ValueError, match="is damaged"):
+        Forecaster.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"horizon": 0}, {"horizon": 2.5}, {"horizon": 2001}, {"level": 90}, {"beta": -1}, {"beta": []}, {"max_steps": 0}],
+)
+def test_bad_settings_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Forecaster(**{"target": "y", "horizon": 1, **options})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda frame: frame.iloc[:39], "at least 40 rows with a value of 'y', but there are 39"),
+        (lambda frame: frame.iloc[:0], "has no values"),
+        (lambda frame: frame.assign(y=np.nan), "has no values"),
+        (lambda frame: frame.assign(y="high"), "holds text"),
+        (lambda frame: frame.rename(columns={"y": "yield"}), "did you mean 'yield'"),
+        (lambda frame: frame.reset_index(drop=True), "no times"),
+        (lambda frame: pd.concat([frame, frame + 1]), "select one series"),
+    ],
+)
+def test_bad_frames_are_named(spoil, message):
+    with pytest.raises(ValueError, match=message):
+        hasty(12).fit(spoil(daily_wave(100)))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda frame: frame.drop(columns="x"), "no column 'x'"),
+        (lambda frame: frame.iloc[-5:], r"needs at least \d+ rows"),
+        (lambda frame: frame.iloc[::6], "step is 1 hour, but these rows are 6 hours apart"),
+        (lambda frame: frame.resample("15min").ffill(), "15 minutes apart"),
+    ],
+)
+def test_data_that_do_not_suit_the_model_are_named(driven, spoil, message):
+    frame, forecaster = driven
+    with pytest.raises(ValueError, match=message):
+        forecaster.predict(spoil(frame))
+
+
+def test_misuse_is_named():
+    frame = daily_wave(100)
+    with pytest.raises(ValueError, match="not fitted"):
+        hasty(2).predict(frame)
+    for start in ("2020-01-01", "2022-01-01"):
+        with pytest.raises(ValueError, match="at least 20 rows to fit on and one to score"):
+            hasty(2).backtest(frame, start)
