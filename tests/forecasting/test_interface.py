@@ -126,10 +126,8 @@ def test_a_model_saved_by_the_first_release_still_forecasts_the_same():
     frame = squared_driver(3200, "6h")
     frame.iloc[-5:-2] = np.nan
     forecast = Forecaster.load(Path(__file__).with_name("forecaster-0.1.safetensors")).predict(frame)
-    np.testing.assert_allclose(forecast, FIRST_RELEASE, rtol=1e-4)
-
-
-FIRST_RELEASE = 0
+    expected = [[0.6715, 0.08469, 1.25831], [1.93659, 1.4329, 2.44028], [1.46661, -0.99239, 3.9256]]
+    np.testing.assert_allclose(forecast, expected, atol=1e-4)
 
 
 def test_a_damaged_model_file_is_named(tmp_path):
