@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import signal
 
 from thesis_ext import Forecaster, read_series
 
@@ -82,6 +83,17 @@ def test_rows_across_a_gap_are_not_neighbours():
     assert forecaster.report_["gaps"] == 3
 
 
+def test_a_lasting_change_of_level_makes_the_model_fall_back_on_a_baseline():
+    reverting = signal.lfilter([1], [1, -0.6], np.random.RandomState(0).standard_normal(3000))
+    frame = framed(reverting + np.repeat([0, 0, 20], 1000), "D")
+    forecaster = hasty(4).fit(frame.iloc[:2000])
+    scores = forecaster.evaluate(frame).summary
+    assert scores.loc["ridge", "mae"] > 2 * scores.loc["last value", "mae"]
+    assert scores.loc["model", "mae"] < 1.25 * scores.loc["last value", "mae"]
+    with pytest.warns(UserWarning, match="leans on it"):
+        forecaster.predict(frame.iloc[:2100])
+
+
 def test_a_wild_value_does_not_spoil_later_forecasts():
     frame = daily_wave(1500)
     frame.iloc[[200, 500], [0, 1]] = 1e9
@@ -104,6 +116,7 @@ def test_counts_stop_at_zero_but_a_falling_temperature_does_not():
     assert hasty(5).fit(cooling).predict(cooling)["mean"].iloc[-1] < 0
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=15)
 @given(
     seed=st.integers(0, 1000),

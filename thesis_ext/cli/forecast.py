@@ -1,5 +1,6 @@
 """`thesis-ext forecast`: forecast one column of a file."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -78,12 +79,15 @@ def forecast(
         say(str(report))
         find_column(frame.columns, forecaster.target, report.left_out)
         scores = _train(forecaster, frame, say) if model is None else _score_saved(forecaster, frame, say)
-        future = forecaster.predict(frame)
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as cautions:
+            future = forecaster.predict(frame)
     if world.leads:
         names = outputs.write_outputs(
             out, forecaster, frame, future, scores, report.as_dict(), model is None, beta_sweep
         )
         _print_forecast(forecaster, frame, future)
+        for caution in cautions:
+            typer.echo(f"Note: {caution.message}.")
         typer.echo(f"\nWrote {', '.join(names)} to {out}")
 
 

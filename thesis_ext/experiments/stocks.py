@@ -12,7 +12,7 @@ from thesis_ext.io.columns import find_column
 from thesis_ext.io.series import load_series
 
 LENGTH, NEAR_DAYS = 60, 150
-BETAS, QUICK_BETAS, THESIS_BEST = (0.002, 0.02, 0.2, 1.0, 10.0), (0.02, 10.0), 0.02
+BETAS, QUICK_BETAS, THESIS_BEST = (0.002, 0.02, 0.2, 1.0, 10.0), (0.02, 1.0, 10.0), 0.02
 _FILES = {"DJI": ("*DJI*.csv", "the Dow Jones index"), "SSE": ("000001.SS*.csv", "the SSE Composite index")}
 
 

@@ -15,7 +15,7 @@ from thesis_ext.io.series import load_series
 from thesis_ext.io.step import infer_step
 
 TARGET, HORIZON, LENGTH, LEVEL = "T (degC)", 24, 168, 0.9
-BETAS, QUICK_BETAS = (0.001, 0.01, 0.1, 0.3, 1.0, 10.0), (0.01, 10.0)
+BETAS, QUICK_BETAS = (0.001, 0.01, 0.1, 0.3, 1.0, 10.0), (0.01, 1.0, 10.0)
 _LEAST_ROWS = 10 * LENGTH
 
 

@@ -43,7 +43,7 @@ def blend_weights(choice: Choice, horizon: int) -> Floats:
     subsets = list(combinations(range(len(choice.errors)), 3))
     if subsets:
         losses = np.array([log_error(errors) for errors in choice.errors])
-        contends = (losses <= losses[:, :1]).any(axis=0)
+        contends = np.sum(losses <= losses[:, :1], axis=0) > 0
         contends[1] = True  # The last value, which is hard to beat at the first leads.
         bands = np.array_split(np.arange(len(choice.leads)), min(_BANDS, len(choice.leads)))
         centres, shares = [np.median(choice.leads[band]) for band in bands], []

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +11,6 @@ import torch
 
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
-from thesis_ext.io.columns import listing
 from thesis_ext.io.model_file import load_model, save_model
 from thesis_ext.io.step import infer_step
 
@@ -93,6 +91,8 @@ class Forecaster:
     def predict(self, frame: Frame) -> pd.DataFrame:
         """Forecast the `horizon` steps after the target's last value in `frame`, without training.
 
+        Warns if another column has no recent values, or if the forecast falls back on a baseline.
+
         Returns:
             Columns mean, lower and upper, in the target's units, indexed by time in the frame's zone.
 
@@ -101,12 +101,8 @@ class Forecaster:
         """
         model, history = self._fitted(), self._read_newer(frame)
         grid = build_grid(history, model.layout)
-        silent = grid.stale[grid.known[-1] - model.layout.reach : grid.known[-1] + 1].all(axis=0)
-        if silent.any():
-            names = listing(compress(model.layout.columns[1:], silent))
-            warnings.warn(
-                f"there are no recent values of {names}, so the forecast may be worse than usual", stacklevel=2
-            )
+        for caution in model.cautions(grid):
+            warnings.warn(caution, stacklevel=2)
         band = model.bands(grid, grid.known[-1:])[MODEL]
         times = model.layout.step.after(history.index[-1], model.layout.horizon).rename(history.index.name)
         return pd.DataFrame({name: values[0] for name, values in band._asdict().items()}, times)

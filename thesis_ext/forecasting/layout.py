@@ -38,6 +38,7 @@ class Layout:
     scales: list[float]
     changes: list[float]  # The mean absolute change of each scaled column from one value to the next.
     seasonal_change: float  # The same for the target, over `fill_season` steps.
+    stillness: float  # The share of steps in which the target does not change at all.
     floored: bool  # Whether the target behaves like a count or an amount, which cannot go below zero.
 
     @classmethod
@@ -96,6 +97,7 @@ def plan_layout(history: History, training: History, horizon: int) -> tuple[Layo
         scales=scales,
         changes=[_usual_change(column) / scale or 1.0 for column, scale in zip(columns, scales, strict=True)],
         seasonal_change=change if (change := _distance(target, fill_season)) > 1e-6 else 1.0,
+        stillness=float((target.diff() == 0).mean()),
         floored=_piles_up_near_zero(history.target.dropna().to_numpy()),
     )
     return layout, left_out

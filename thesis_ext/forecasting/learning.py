@@ -105,7 +105,7 @@ class _Task:
             stretch = min(max(10, step // 8), effort.max_steps - step)
             for step in range(step + 1, step + stretch + 1):  # noqa: B020
                 trainer.step()
-                _blend(average, trainer.model, 1 / (1 + 0.1 * step))
+                _move_towards(average, trainer.model, 1 / (1 + 0.1 * step))
             nll, kl = effort.world.share(measure(average, self.held_out, WINDOW - STRIDE))
             if nll < best_nll:
                 best, best_nll, best_kl, best_step = copy.deepcopy(average), nll, kl, step
@@ -136,13 +136,12 @@ class _Task:
         return self.grid.future(origins, leads) - self.blend.forecast(self.grid, origins, leads)
 
     def _fixed_nll(self) -> float:
-        """The validation NLL of predicting no error, with the best fixed spread for each lead."""
-        targets = self.held_out.y[:, WINDOW - STRIDE :].flatten(0, 1)
-        entropy = 0.5 * torch.log(2 * math.pi * math.e * targets.square().nanmean(0).clamp(min=1e-8))
-        return float((entropy * (~targets.isnan()).float().mean(0)).nansum())
+        """The validation NLL of predicting no error, with the spread that the training errors had."""
+        targets = self.held_out.y[:, WINDOW - STRIDE :]
+        return float((0.5 * (targets.square() + math.log(2 * math.pi))).nansum(-1).mean())
 
 
-def _blend(average: CausalIB, model: CausalIB, share: float) -> None:
+def _move_towards(average: CausalIB, model: CausalIB, share: float) -> None:
     for mean, latest in zip(average.parameters(), model.parameters(), strict=True):
         mean.detach().lerp_(latest.detach(), share)
 

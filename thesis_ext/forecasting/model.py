@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from thesis_ext.bottleneck import CausalIB
+from thesis_ext.io.columns import listing
 
 from .blend import Blend
 from .correction import Correction
+from .fallback import fallback_shares
 from .grid import WINDOW, Grid
 from .layout import Floats, Ints, Layout
 from .repeats import Repeat
@@ -61,19 +63,32 @@ class Model:
         }
 
     def bands(self, grid: Grid, origins: Ints) -> dict[str, Band]:
-        """Each method's forecasts. Those of a count or an amount stop at zero, until it is seen to go below."""
+        """Each method's forecasts. The model's give way to a naive method's while those do far better."""
+        raw = self.raw_forecasts(grid, origins)
+        pairs = {name: np.stack([mean, spread * self.half_widths[name]]) for name, (mean, spread) in raw.items()}
+        for name, share in self.fallbacks(grid, origins).items():
+            pairs[MODEL] += share[:, None] * (pairs[name] - pairs[MODEL])
         centre, scale = self.layout.centres[0], self.layout.scales[0]
+        # A count or an amount stops at zero, until it is seen to go below.
         negative = np.fmin.accumulate(grid.target)[origins, None] < -centre / scale
         floor = np.where(self.layout.floored & ~negative, 0.0, -np.inf)
-        bands = {}
-        for name, (mean, spread) in self.raw_forecasts(grid, origins).items():
-            half = spread * self.half_widths[name]
-            middle, lower, upper = (
-                np.maximum(centre + scale * each, floor) for each in (mean, mean - half, mean + half)
-            )
-            # An interval that starts just above zero would miss the commonest value of a sparse count.
-            bands[name] = Band(middle, np.where(lower - floor < 0.1 * (upper - lower), floor, lower), upper)
-        return bands
+        return {name: _band(centre + scale * mean, scale * half, floor) for name, (mean, half) in pairs.items()}
+
+    def fallbacks(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
+        """The share of each naive method in the model's forecast, (origins,)."""
+        shares = fallback_shares(grid, self.blend, [Repeat(), self.seasonal], origins)
+        return {LAST_VALUE: shares[:, 0], SEASONAL: shares[:, 1]}
+
+    def cautions(self, grid: Grid) -> list[str]:
+        """What is unusual about the forecast from the grid's last row."""
+        last = grid.known[-1]
+        stale = grid.stale[last - self.layout.reach : last + 1]
+        silent = [name for name, column in zip(self.layout.columns[1:], stale.T, strict=True) if column.all()]
+        return [
+            f"the {name} baseline has done far better than the model on the latest rows, so the forecast leans on it"
+            for name, share in self.fallbacks(grid, grid.known[-1:]).items()
+            if share[0] > 0.25
+        ] + [f"there are no recent values of {listing(silent)}, so the forecast may be worse than usual"] * bool(silent)
 
     def to_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors and JSON settings, which `from_parts` turns back into this model."""
@@ -114,3 +129,9 @@ class Model:
             correction,
             dict(zip(METHODS, tensors["half_widths"].numpy(), strict=True)),
         )
+
+
+def _band(mean: Floats, half_width: Floats, floor: Floats) -> Band:
+    mean, lower, upper = (np.maximum(each, floor) for each in (mean, mean - half_width, mean + half_width))
+    # An interval that starts just above zero would miss the commonest value of a sparse count.
+    return Band(mean, np.where(lower - floor < 0.1 * (upper - lower), floor, lower), upper)

@@ -65,8 +65,8 @@ def draw_sweep(figure: Figure, trials: Sequence[Mapping[str, Any]]) -> None:
     """The validation error and both information terms against β, from a report's trials."""
     panels = {
         "mae": ("Validation error, with the whole correction", "mean absolute error"),
-        "kl": ("Kept of the inputs: KL ≥ I(X; Z)", "nats per step"),
-        "information": ("Told about the future, beyond the linear forecast", "nats per step"),
+        "kl": ("Kept of the inputs: ≥ I(X; Z)", "KL, nats per step"),
+        "information": ("Gained about the future: ≈ I(Y; Z)", "NLL gained, nats per step"),
     }
     table = pd.DataFrame(trials).sort_values("beta")
     collapsed = table[table["collapsed"]]
@@ -76,7 +76,7 @@ def draw_sweep(figure: Figure, trials: Sequence[Mapping[str, Any]]) -> None:
             axes.plot(collapsed["beta"], collapsed[key], "C1x", markersize=11, label="code collapsed")
         axes.set(title=title, xlabel="β", ylabel=label, xscale="log")
     figure.axes[0].axhline(trials[0]["linear_mae"], color="C6", linestyle=":", label="linear forecast alone")
-    figure.axes[0].legend()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
 
 
 def date_axis(axes: Axes) -> None:

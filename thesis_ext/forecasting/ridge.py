@@ -70,11 +70,15 @@ def choose_ridge(grid: Grid, origins: Ints) -> Choice:
     if not _is_better(losses[:, repeat], losses[:, 0]):
         repeat = 0
     best = losses[:, repeat]
-    for group in 2 * search.groups:  # Twice, since some groups help only beside others.
-        trials = np.stack([search.losses({**penalties, group: penalty}) for penalty in _PENALTIES], axis=1)
-        which, with_repeat = np.unravel_index(trials.mean(axis=0).argmin(), trials.shape[1:])
-        if _is_better(trials[:, which, with_repeat], best, 2 if group == "drift" else 1):
-            penalties[group], repeat, best = _PENALTIES[which], int(with_repeat), trials[:, which, with_repeat]
+    # The lags are first tried together, as in a plain ridge regression: no one group of them may beat a good repeat.
+    # Each group is then tried twice, since some help only beside others.
+    lags = [group for group in search.groups if group in _LAG_GROUPS]
+    for groups in [lags, *([group] for group in 2 * search.groups)]:
+        tried = [penalties | dict.fromkeys(groups, penalty) for penalty in _PENALTIES]
+        trials = np.stack([search.losses(each) for each in tried], axis=1)
+        which, start = np.unravel_index(trials.mean(axis=0).argmin(), trials.shape[1:])
+        if _is_better(trials[:, which, start], best, 2 if groups == ["drift"] else 1):
+            penalties, repeat, best = tried[which], int(start), trials[:, which, start]
     errors = [
         np.concatenate([ours[repeat, None], alone])
         for ours, alone in zip(search.errors(penalties), search.errors({}), strict=True)
