@@ -1,62 +1,10 @@
 #include "cpu/bottleneck.h"
 
-#include "bindings/fields.h"
+#include "bindings/bottleneck.h"
 #include "bindings/interruptible.h"
 
 namespace tx::bindings {
 namespace {
-
-// `sizes` holds four numbers for each network, and `weights` eight pointers, in the order of the struct's fields.
-GaussianLstm<const float> read_network(const py::dict& fields, int index) {
-  const py::tuple sizes = fields["sizes"];
-  const py::list weights = fields["weights"];
-  int size[4];
-  const float* at[8];
-  for (int i = 0; i < 4; ++i) read(sizes[4 * index + i], size[i]);
-  for (int i = 0; i < 8; ++i) read(weights[8 * index + i], at[i]);
-  return {size[0], size[1], size[2], size[3], at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]};
-}
-
-template <class Params>
-Params read_common(const py::dict& fields) {
-  Params params{};
-  params.model = {read_network(fields, 0), read_network(fields, 1)};
-  TX_FIELD(batch);
-  TX_FIELD(steps);
-  TX_FIELD(x);
-  TX_FIELD(side);
-  TX_FIELD(noise);
-  TX_FIELD(threads);
-  return params;
-}
-
-BottleneckLossParams read_loss(const py::dict& fields) {
-  auto params = read_common<BottleneckLossParams>(fields);
-  TX_FIELD(y);
-  TX_FIELD(mask);
-  TX_FIELD(beta);
-  TX_FIELD(term_weights);
-  TX_FIELD(loss);
-  TX_FIELD(nll);
-  TX_FIELD(kl);
-  TX_FIELD(weight_grads);
-  TX_FIELD(x_grad);
-  TX_FIELD(y_grad);
-  TX_FIELD(side_grad);
-  return params;
-}
-
-BottleneckPredictParams read_predict(const py::dict& fields) {
-  auto params = read_common<BottleneckPredictParams>(fields);
-  TX_FIELD(paths);
-  TX_FIELD(encoder_state);
-  TX_FIELD(decoder_state);
-  TX_FIELD(mean);
-  TX_FIELD(std);
-  TX_FIELD(next_encoder_state);
-  TX_FIELD(next_decoder_state);
-  return params;
-}
 
 template <class Params>
 void bind_cpu(py::module_& m, const char* name, Params (*parse)(const py::dict&), int64_t (*bytes)(const Params&),
@@ -73,8 +21,9 @@ void bind_cpu(py::module_& m, const char* name, Params (*parse)(const py::dict&)
 }  // namespace
 
 void bind_bottleneck(py::module_& m) {
-  bind_cpu(m, "bottleneck_loss", read_loss, TX_DISPATCH(bottleneck_loss_bytes), TX_DISPATCH(bottleneck_loss));
-  bind_cpu(m, "bottleneck_predict", read_predict, TX_DISPATCH(bottleneck_predict_bytes),
+  bind_cpu(m, "bottleneck_loss", read_bottleneck_loss, TX_DISPATCH(bottleneck_loss_bytes),
+           TX_DISPATCH(bottleneck_loss));
+  bind_cpu(m, "bottleneck_predict", read_bottleneck_predict, TX_DISPATCH(bottleneck_predict_bytes),
            TX_DISPATCH(bottleneck_predict));
 }
 

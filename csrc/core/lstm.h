@@ -22,7 +22,16 @@ TX_INLINE V squash(V x, V gain) {
   return gain * sigmoid(gain * x) + (1.0f - gain);
 }
 
-TX_INLINE float gate_gain(int column, int hidden) { return column >= 2 * hidden && column < 3 * hidden ? 2.0f : 1.0f; }
+#ifdef __CUDA_ARCH__
+// This lies on the critical path of every step. The hardware's approximations are within a few 1e-7 here.
+template <>
+TX_INLINE float squash(float x, float gain) {
+  return __fdividef(gain, 1.0f + __expf(-gain * x)) + (1.0f - gain);
+}
+#endif
+
+// `gate` counts the fields of Gates.
+TX_INLINE float gate_gain(int gate) { return gate == 2 ? 2.0f : 1.0f; }
 
 template <class V>
 TX_INLINE V squash_cell(V cell) {

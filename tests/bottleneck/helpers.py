@@ -65,6 +65,10 @@ def make_problem(
     return Problem(model, {"side": None, "mask": mask, "beta": 0.3} | tensors).to(device)
 
 
+def is_fused(problem):
+    return problem.model._fused_weights() is not None
+
+
 def assert_agree(actual, expected, tolerance=2e-5):
     """Each tensor is within `tolerance` of the expected one's largest entry."""
     assert actual.keys() == expected.keys()

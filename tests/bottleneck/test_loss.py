@@ -7,7 +7,7 @@ import torch
 from torch.distributions import Normal, kl_divergence
 from torch.nn import functional as F
 
-from tests.bottleneck.helpers import assert_agree, assert_matches_reference, make_problem
+from tests.bottleneck.helpers import assert_agree, assert_matches_reference, is_fused, make_problem
 
 # batch, steps, inputs, targets, latent, hidden, head, sides
 SIZES = {
@@ -16,7 +16,8 @@ SIZES = {
     "many tiles": (29, 9, 2, 3, 2, 5, 6, 1),
     "whole vectors": (4, 6, 16, 16, 16, 32, 16, 16),
     "wide ends": (3, 11, 70, 97, 17, 15, 33, 21),
-    "wide middle": (2, 5, 3, 2, 4, 130, 257, 0),
+    "wide middle": (2, 5, 3, 2, 4, 122, 257, 0),
+    "short": (70, 2, 2, 1, 2, 64, 6, 0),
 }
 
 
@@ -38,11 +39,15 @@ def test_reference_follows_the_definition():
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 def test_loss_and_every_gradient(device, sizes, ragged):
     problem = make_problem(*sizes, ragged=ragged, device=device)
-    assert "Eager" in problem().loss.grad_fn.name()
+    assert is_fused(problem)
     assert_matches_reference(problem)
     with torch.no_grad():
         without_backward = problem()._asdict()
     assert_agree(without_backward, problem()._asdict(), 1e-6)
+
+
+def test_a_large_hidden_size():
+    assert_matches_reference(make_problem(27, 4, hidden=261, ragged=True))
 
 
 def test_two_thousand_steps(device):

@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .native import address, native, workspace
+from . import cuda
+from .native import address, checked, native, workspace
+
+# On a GPU, every block reads a larger LSTM's weights from memory at every step, where cuDNN shares them out.
+_MOST_GPU_HIDDEN = 128
 
 
 class Sizes(NamedTuple):
@@ -28,7 +32,23 @@ class Sizes(NamedTuple):
 
 def can_fuse(weights: Sequence[Tensor]) -> bool:
     """Whether the kernels can run a model with these weights."""
-    return all(weight.dtype == torch.float32 and weight.is_cpu for weight in weights)
+    device = weights[0].device
+    if not _are_float32_on(device, weights):
+        return False
+    if cuda.is_gpu(device):
+        return _gpu_can_run(device, tuple([weight.shape for weight in weights]))
+    return device.type == "cpu"
+
+
+def _gpu_can_run(device: torch.device, shapes: tuple[torch.Size, ...]) -> bool:
+    sizes = _sizes_of_shapes(shapes)
+    if max(sizes.encoder_hidden, sizes.decoder_hidden) > _MOST_GPU_HIDDEN or not cuda.usable(device):
+        return False
+    return cuda.runtime.module.bottleneck_fits({"sizes": sizes, "weights": [0] * 16}, cuda.runtime.index(device))
+
+
+# What `torch.compiler.assume_constant_result` does, without its second of importing the compiler.
+_gpu_can_run._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def run_loss(
@@ -107,7 +127,7 @@ def bottleneck_predict(
 def _launch(name: str, sizes: Sizes, weights: Sequence[Tensor], tensors: dict[str, Any], **fields: Any) -> None:
     x = tensors["x"]
     device = x.device
-    if not all(weight.dtype == torch.float32 and weight.device == device for weight in weights):
+    if not _are_float32_on(device, weights):
         raise ValueError(f"the weights must be float32 and on {device}")
     dense_weights = [weight.contiguous() for weight in weights]
     fields |= {key: address(tensor) for key, tensor in tensors.items()}
@@ -118,7 +138,16 @@ def _launch(name: str, sizes: Sizes, weights: Sequence[Tensor], tensors: dict[st
         "steps": x.shape[1],
         "threads": torch.get_num_threads(),
     }
-    getattr(native, name)(fields, workspace)
+    if cuda.is_gpu(device):
+        cuda.launch(name, device, fields)
+    elif x.is_cpu:
+        getattr(native, name)(fields, workspace)
+    else:
+        raise ValueError(f"{name} has kernels for the CPU and for CUDA, but x is on {device}")
+
+
+def _are_float32_on(device: torch.device, weights: Sequence[Tensor]) -> bool:
+    return all(weight.dtype == torch.float32 and weight.device == device for weight in weights)
 
 
 def _sequences(sizes: Sizes, x: Tensor, side: Tensor | None) -> dict[str, Tensor | None]:
@@ -131,13 +160,8 @@ def _sequences(sizes: Sizes, x: Tensor, side: Tensor | None) -> dict[str, Tensor
     return {"x": x, "side": None if side is None else _dense("side", side, (*leading, sides), x)}
 
 
-def _dense(name: str, tensor: Tensor, shape: tuple[int, ...], x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != x.device:
-        raise ValueError(
-            f"{name} must be {dtype}, of shape {tuple(shape)} and on {x.device}; "
-            f"got {tensor.dtype}, {tuple(tensor.shape)} and {tensor.device}"
-        )
-    return tensor.contiguous()
+def _dense(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return checked(name, tensor, shape, dtype, x.device)
 
 
 def _sizes(weights: Sequence[Tensor]) -> Sizes:

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import cuda
 from .bottleneck import loss_outputs, run_loss
+from .native import define_op
 
 _ARGUMENTS = "Tensor x, Tensor y, Tensor noise, Tensor? mask, Tensor? side, Tensor[] weights, float beta, bool[] wanted"
-_library = torch.library.Library("thesis_ext", "FRAGMENT")
-_library.define(f"bottleneck_loss({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)")
-_library.define(f"bottleneck_loss_backward(Tensor term_weights, Tensor[] stored, {_ARGUMENTS}) -> Tensor[]")
 
 
 def bottleneck_loss(
@@ -34,7 +33,7 @@ def bottleneck_loss(
         of_weights = any(weight.requires_grad for weight in weights)
         wanted = [of_weights, x.requires_grad, y.requires_grad, side is not None and side.requires_grad]
     if torch.compiler.is_compiling():
-        return torch.ops.thesis_ext.bottleneck_loss(x, y, noise, mask, side, weights, beta, wanted)[:3]
+        return _loss_op(x, y, noise, mask, side, weights, beta, wanted)[:3]
     if any(wanted):
         return _EagerLoss.apply(x, y, noise, mask, side, beta, wanted, *weights)
     return run_loss(x, y, noise, mask, side, weights, beta, wanted)[:3]  # type: ignore[return-value]
@@ -58,9 +57,7 @@ def _gradients(ctx: Any, *grads: Tensor | None) -> tuple[tuple[Tensor | None, ..
     else:
         of_loss, of_nll, of_kl = [stored[0].new_zeros(()) if grad is None else grad for grad in grads[:3]]
         term_weights = torch.stack([of_loss + of_nll, ctx.beta * of_loss + of_kl])
-        flat, *of_inputs = torch.ops.thesis_ext.bottleneck_loss_backward(
-            term_weights, stored, *tensors, weights, ctx.beta, ctx.wanted
-        )
+        flat, *of_inputs = _backward_op(term_weights, stored, *tensors, weights, ctx.beta, ctx.wanted)
     x_grad, y_grad, side_grad = [grad if used else None for grad, used in zip(of_inputs, ctx.wanted[1:], strict=True)]
     if not ctx.wanted[0]:
         return (x_grad, y_grad, None, None, side_grad), [None] * len(weights)
@@ -72,7 +69,7 @@ def _gradients(ctx: Any, *grads: Tensor | None) -> tuple[tuple[Tensor | None, ..
 def _reweighted(term_weights: Tensor, stored: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
     *_, beta, _ = arguments
     # A CUDA graph cannot branch on the host, so one that is being captured always runs the kernel again.
-    if not (term_weights.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not cuda.is_capturing(term_weights.device):
         of_nll, of_kl = term_weights.tolist()
         if math.isclose(of_kl, beta * of_nll, rel_tol=1e-6):
             return [grad * of_nll for grad in stored]
@@ -105,16 +102,14 @@ def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
     return *of_tensors, of_weights, None, None
 
 
-_library.impl("bottleneck_loss", run_loss, "CompositeExplicitAutograd")
-_library.impl("bottleneck_loss_backward", _reweighted, "CompositeExplicitAutograd")
-torch.library.register_autograd("thesis_ext::bottleneck_loss", _backward, setup_context=_setup_context, lib=_library)
-torch.library.register_fake(
-    "thesis_ext::bottleneck_loss",
+_loss_op = define_op(
+    f"bottleneck_loss({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    run_loss,
     lambda x, y, noise, mask, side, weights, beta, wanted: loss_outputs(x, y, side, weights, wanted),
-    lib=_library,
 )
-torch.library.register_fake(
-    "thesis_ext::bottleneck_loss_backward",
+_backward_op = define_op(
+    f"bottleneck_loss_backward(Tensor term_weights, Tensor[] stored, {_ARGUMENTS}) -> Tensor[]",
+    _reweighted,
     lambda term_weights, stored, *arguments: [torch.empty_like(grad) for grad in stored],
-    lib=_library,
 )
+torch.library.register_autograd(_loss_op, _backward, setup_context=_setup_context)

@@ -6,6 +6,8 @@ namespace tx::bindings {
 
 void bind_cuda_projection(py::module_& m);
 
+void bind_cuda_bottleneck(py::module_& m);
+
 void bind_cuda_runtime(py::module_& m) {
   m.attr("toolkit") = TX_CUDA_TOOLKIT;
   m.attr("architectures") = TX_CUDA_ARCHITECTURES;
@@ -22,5 +24,6 @@ void bind_cuda_runtime(py::module_& m) {
 
 PYBIND11_MODULE(_cuda, m) {
   tx::bindings::bind_cuda_runtime(m);
+  tx::bindings::bind_cuda_bottleneck(m);
   tx::bindings::bind_cuda_projection(m);
 }

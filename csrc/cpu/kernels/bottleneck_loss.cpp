@@ -11,7 +11,7 @@ namespace {
 
 using Params = BottleneckLossParams;
 
-constexpr int kMaxTileSequences = 4 * kTileRows;
+constexpr int64_t kChunkRows = 12 * kTileRows;
 
 // How the batch is cut. Tile `t` goes to worker `t % workers`, which fixes the order of every sum.
 struct Plan {
@@ -19,10 +19,12 @@ struct Plan {
   int64_t tiles;
 
   explicit Plan(const Params& p) {
-    constexpr int64_t kChunkRows = 72, kLeastRowsPerWorker = 16, kTapeFloats = 16 << 20;
+    constexpr int64_t kLeastRowsPerWorker = 16, kTapeFloats = 16 << 20;
     const int hidden = greater(p.model.encoder.hidden, p.model.decoder.hidden);
     // A small tile keeps the tape in the cache, but weights that outgrow the cache must serve more rows for each read.
-    int64_t most = hidden <= 128 ? kTileRows : hidden <= 256 ? 2 * kTileRows : kMaxTileSequences;
+    int64_t most = hidden <= 128 ? kTileRows : hidden <= 256 ? 2 * kTileRows : 4 * kTileRows;
+    most =
+        greater(most, kChunkRows / p.steps / kTileRows * kTileRows);  // Short sequences fill a chunk by their number.
     if (p.weight_grads) most = clamp<int64_t>(kTapeFloats / (p.steps * 20 * hidden), 1, most);
     workers = int(clamp<int64_t>(lesser(p.batch, p.batch * p.steps / kLeastRowsPerWorker), 1, p.threads));
     tiles = lesser(round_up<int64_t>(ceil_div(p.batch, most), workers), p.batch);
@@ -264,7 +266,7 @@ class Worker {
   float nll_weight_ = 0.0f, kl_weight_ = 0.0f;
   double nll_ = 0.0, kl_ = 0.0;
 
-  int64_t first_sequence_ = 0, lengths_[kMaxTileSequences] = {}, longest_ = 0, first_step_ = 0;
+  int64_t first_sequence_ = 0, lengths_[kChunkRows] = {}, longest_ = 0, first_step_ = 0;
   Chunk chunk_{};
 
   LstmTape encoder_tape_{}, decoder_tape_{};

@@ -196,7 +196,7 @@ void Network::pack_weights() {
   pack_into(output_, net_.output_weight, 1, net_.head);
   for (int j = 0; j < padded(gates); ++j) {
     gate_bias_[j] = j < gates ? net_.input_bias[j] + net_.recurrent_bias[j] : 0.0f;
-    gate_gain_[j] = gate_gain(j, net_.hidden);
+    gate_gain_[j] = gate_gain(j / net_.hidden);
   }
   copy_padded(head_bias_, net_.head_bias, net_.head);
   copy_padded(output_bias_, net_.output_bias, 2 * net_.outputs);
