@@ -56,7 +56,7 @@ def plain_weights(network: Any) -> list[Tensor] | None:
     lstm_parameters, hooks = parts
     for module in network, head, *layers:
         hooks = hooks + _hooks(module)
-    weights = [lstm_parameters.get(name) for name in _LSTM_WEIGHTS]
+    weights: list[Any] = [lstm_parameters.get(name) for name in _LSTM_WEIGHTS]
     weights += [layer._parameters.get(name) for layer in layers[::2] for name in ("weight", "bias")]
     plain = not any(map(len, hooks)) and all(type(weight) in _PLAIN_TENSORS for weight in weights)
     return weights if plain else None
