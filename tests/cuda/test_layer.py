@@ -11,9 +11,11 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 import thesis_ext as tx
 from tests.cuda.graphs import capture
+from tests.cuda.other_device import other_device
 from tests.cuda.shim import TURING_SHARED_BYTES
 from tests.projection.decoders import Unfused, convolutional, mlp, near, normal
 from thesis_ext._ops import cuda
@@ -40,8 +42,9 @@ def few_anchors(monkeypatch):
 
 def on_cpu(layer, x, **arguments):
     """The result and the gradients of its points' squares, from the CPU kernels."""
+    layer, x = copy.deepcopy(layer).cpu(), x.cpu()
     with mock.patch.object(cuda.runtime, "device_type", "cuda"):
-        return solved(copy.deepcopy(layer).cpu(), x.cpu(), **arguments)
+        return solved(layer, x, **arguments)
 
 
 def solved(layer, x, **arguments):
@@ -54,7 +57,8 @@ def solved(layer, x, **arguments):
 def assert_agree(layer, x):
     (result, gradients), (expected, expected_gradients) = solved(layer, x), on_cpu(layer, x)
     assert {tensor.device for tensor in (*result[:-1], *gradients)} == {x.device}
-    close = {"check_device": False, "equal_nan": True}
+    result, gradients = tree_map_only(torch.Tensor, torch.Tensor.cpu, (result, gradients))
+    close = {"equal_nan": True}
     assert_close(result.status, expected.status, **close)
     assert_close(result.distance, expected.distance, atol=0, rtol=1e-4, **close)
     assert_close(result.points, expected.points, atol=2e-3, rtol=0, **close)
@@ -83,6 +87,20 @@ def test_a_convolutional_decoder_in_float64(device):
     decoder = convolutional().eval().double()
     x, _ = near(decoder, 3, 3, 1, 1)
     assert not assert_agree(tx.ManifoldProjection(decoder, (3, 1, 1)).to(device), x.to(device)).fused
+
+
+@options
+@pytest.mark.parametrize("path", ["fused", "autograd", "no kernels"])
+@pytest.mark.filterwarnings("ignore:thesis-ext is using")
+def test_no_tensor_is_left_on_the_cpu(shim, options, path):
+    decoder = mlp(8, 30, 141)
+    x = spoiled(near(decoder, 5, 8)[0])
+    layer = tx.ManifoldProjection(Unfused(decoder) if path == "autograd" else decoder, **options)
+    shim.controls.load_error = 35 * (path == "no kernels")
+    with other_device(shim) as device:
+        assert assert_agree(layer.to(device), x.to(device)).fused == (path == "fused")
+        with pytest.raises(RuntimeError, match="on one device"):
+            x.to(device) + x
 
 
 def test_nothing_is_made_on_the_default_device(device):
