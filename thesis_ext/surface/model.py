@@ -64,7 +64,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         hidden_sizes: Sequence[int] = (300, 700),
         epochs: int = 15,
         *,
-        activation: str = "sigmoid",
+        activation: str = "silu",
         scale: Scale = "auto",
         output: Literal["auto", "sigmoid", "linear"] = "auto",
         false_alarm_rate: float = 0.05,

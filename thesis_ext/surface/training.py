@@ -22,6 +22,8 @@ from thesis_ext.surface.start import PrincipalComponents, rescale_weights
 _WARM_STEPS = QuasiNewtonSolver(tol=0.0, max_evaluations=3)
 _FRESH_STEPS = QuasiNewtonSolver(max_evaluations=20)
 _MOST_REANCHORED_DIMS = 3
+_FEWEST_FOR_MOMENTS = 8
+_JITTER = 0.15
 # Shares of the whole run.
 _LATENTS_HELD = 0.04  # Projecting onto an untrained surface would scatter the latents.
 _RATE_RISES = 0.15
@@ -38,7 +40,6 @@ def fit_surface(
     batch_size: int | None = None,
     learning_rate: float = 5e-3,
     prior: float = 0.0,
-    jitter: float = 0.0,
     seed: int = 0,
     progress: bool = True,
     distributed: bool = False,
@@ -58,7 +59,6 @@ def fit_surface(
         batch_size: Rows in a step, over all processes. By default from 32 to 250, following the number of rows.
         learning_rate: The peak of Adam's rate, which rises and then falls to zero.
         prior: The weight of ‖t‖² in the projections, in training and in the layer.
-        jitter: Noise on the latents in the weights' step, as a share of their spread. It smooths the surface.
         seed: The same seed, decoder and number of threads give the same weights.
         progress: Whether to draw a progress bar, in terminals and notebooks.
         distributed: Share the work among torch.distributed's processes. Each passes the same data, keeps the latents
@@ -69,11 +69,11 @@ def fit_surface(
     """
     world = World.of(distributed)
     layer = ManifoldProjection(decoder, latent_shape, solver=solver, prior=prior, seed=seed)
-    rate, jitter = require_non_negative("learning_rate", learning_rate), require_non_negative("jitter", jitter)
+    rate = require_non_negative("learning_rate", learning_rate)
     with torch.inference_mode(False), torch.no_grad(), _isolated(decoder, seed + world.rank) as training_flags:
         rows = _checked_rows(data, layer)
         plan = Plan.make(len(rows), epochs, batch_size, world.size)
-        trainer = Trainer(layer, rows.select(world.shard), world, warm=solver is None, jitter=jitter)
+        trainer = Trainer(layer, rows.select(world.shard), world, warm=solver is None)
         with progress_bar("Fitting the surface", plan.steps, progress and world.leads) as advance:
             for distance in trainer.run(plan, rate, training_flags):
                 advance(note=f"distance {distance:.4g}")
@@ -106,9 +106,11 @@ class Plan:
 class Trainer:
     """One process's rows and their latents. Use it under `torch.no_grad`, with the decoder in eval mode."""
 
-    def __init__(self, layer: ManifoldProjection, rows: Rows, world: World, warm: bool, jitter: float) -> None:
+    def __init__(self, layer: ManifoldProjection, rows: Rows, world: World, warm: bool) -> None:
         self.layer, self.decoder, self.rows, self.world = layer, layer.decoder, rows, world
-        self.warm, self.jitter = warm, jitter
+        self.warm = warm
+        # Noise on the latents, a fraction of the gap between neighbours, keeps the surface smooth between the rows.
+        self.jitter = warm * _JITTER * (len(rows) * world.size) ** (-1 / math.prod(layer.latent_shape))
         self.parameters = [parameter for parameter in self.decoder.parameters() if parameter.requires_grad]
         world.broadcast([*self.decoder.parameters(), *self.decoder.buffers()])
 
@@ -185,7 +187,8 @@ class Trainer:
     def _project(self, x: Tensor, positions: Tensor) -> None:
         before = self.latents[positions]
         after = self.layer.solve(x, init=before if self.warm else None).latents
-        self.latents[positions] = after.where(after.isfinite(), before)
+        after = after.where(after.isfinite(), before)
+        self.latents[positions] = _with_moments_of(before, after) if self.warm else after
 
     def _descend(self, optimizer: torch.optim.Optimizer, x: Tensor, latents: Tensor) -> float:
         """One step on the weights. By Danskin's theorem the latents count as constants."""
@@ -201,6 +204,17 @@ class Trainer:
         optimizer.step()
         optimizer.zero_grad()
         return float(distance)
+
+
+def _with_moments_of(before: Tensor, after: Tensor) -> Tensor:
+    """Undo a batch's common shift and stretch, which the weights must learn instead.
+
+    Otherwise the latents swell tenfold while the young surface is too small, and saturate the first layer.
+    """
+    if len(after) < _FEWEST_FOR_MOMENTS:
+        return after
+    stretch = (before.std(0) / after.std(0)).nan_to_num(1.0).clamp(max=1)
+    return before.mean(0) + (after - after.mean(0)) * stretch
 
 
 def _rate_shape(done: float) -> float:
