@@ -7,8 +7,11 @@ import sys
 
 import typer
 
+from thesis_ext.cli.demo import demo
 from thesis_ext.cli.forecast import forecast
+from thesis_ext.cli.info import info
 from thesis_ext.cli.reproduce import reproduce
+from thesis_ext.cli.surface import fit, project
 
 app = typer.Typer(
     help="Manifold projection, information-bottleneck forecasting and generalization bounds.",
@@ -16,6 +19,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(demo)
+app.command()(info)
+app.command()(fit)
+app.command()(project)
 app.command()(forecast)
 app.command()(reproduce)
 

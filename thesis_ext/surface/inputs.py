@@ -12,6 +12,7 @@ import torch
 from pandas.api import types
 from sklearn.utils import check_array
 
+from thesis_ext._distributed import World
 from thesis_ext.io.columns import find_column, listing
 from thesis_ext.surface.scaling import Array, Summary
 
@@ -55,14 +56,14 @@ class Input:
         """Of the answers: the smallest floating type, from float32, that holds the input exactly."""
         return np.result_type(self.values.dtype, np.float32)
 
-    def checked_summary(self) -> Summary:
+    def checked_summary(self, world: World) -> Summary:
         """The columns' statistics, or a `ValueError` that says why nothing can be learned from them."""
         if len(self.values) < 3:
             raise ValueError(f"expected at least 3 rows to learn from, got n_samples={len(self.values)}")
-        summary = Summary.of(self.values)
+        summary = Summary.of(self.values, world)
         if (empty := summary.count == 0).any():
             raise ValueError(f"expected a value in every column, but these have none: {self._describe(empty)}")
-        if (infinite := ~np.isfinite(summary.spread)).any():
+        if (infinite := ~np.isfinite(summary.spread + summary.mean)).any():
             raise ValueError(
                 f"expected finite numbers, with NaN for a gap, but these columns hold inf: {self._describe(infinite)}"
             )
@@ -93,10 +94,24 @@ class Input:
 def _numeric_positions(frame: pd.DataFrame) -> list[int]:
     kinds = ("integer", "floating", "mixed-integer-float", "decimal")
     positions = [index for index, (_, column) in enumerate(frame.items()) if types.infer_dtype(column) in kinds]
+    for position in set(range(frame.shape[1])).difference(positions):
+        _refuse_numbers_with_strays(frame.iloc[:, position])
     if not positions:
         raise ValueError(f"expected some numeric columns, but there are only {listing(frame.columns) or 'none'}")
     _refuse_repeats([str(frame.columns[position]) for position in positions])
     return positions
+
+
+def _refuse_numbers_with_strays(column: "pd.Series[Any]") -> None:
+    """One "?" makes pandas read a column of measurements as text, which would pass through unnoticed."""
+    if types.infer_dtype(column) in ("string", "mixed", "mixed-integer"):
+        cells = column.dropna().astype(str).drop_duplicates()
+        strays = cells[pd.to_numeric(cells, errors="coerce").isna()]
+        if 0 < len(strays) <= min(3, len(cells) // 4):
+            raise ValueError(
+                f"column {column.name!r} holds numbers as text, and {listing(strays)}; convert it with "
+                "pandas.to_numeric(errors='coerce'), or with astype('category') if it holds labels"
+            )
 
 
 def _named_positions(frame: pd.DataFrame, names: Sequence[str]) -> list[int]:

@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
 from sklearn.utils import check_random_state
@@ -13,17 +14,17 @@ from sklearn.utils.validation import check_is_fitted
 
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
-from thesis_ext.io.model_file import load_model, save_model
 from thesis_ext.projection import ManifoldProjection, Projection
 from thesis_ext.projection.solvers import require_count
+from thesis_ext.surface import storage
 from thesis_ext.surface.calibration import Calibration
+from thesis_ext.surface.imputation import Committee
 from thesis_ext.surface.inputs import Input
 from thesis_ext.surface.network import make_decoder
 from thesis_ext.surface.rows import blocks, same_layout
 from thesis_ext.surface.scaling import Array, Scale, ScaledRows, Scaling, Summary, flat_float, resolve_scale
 from thesis_ext.surface.training import fit_surface
 
-_KIND = "surface model"
 _MOST_HIDDEN_UNITS = 2**16
 _MOST_HELD_OUT = 1000
 
@@ -36,7 +37,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     other columns pass through. A row's answer does not depend on the other rows.
 
     Args:
-        latent_dim: The surface's dimension, below the number of columns. By default 10, or fewer for a narrow table.
+        latent_dim: The surface's dimension, below the number of columns. By default half of them, at most 10.
         hidden_sizes: The widths of the decoder's hidden layers.
         epochs: See `fit_surface`, as for `batch_size`, `learning_rate`, `progress` and `distributed`.
         activation: "sigmoid", "tanh", "relu", "silu" or "gelu".
@@ -47,16 +48,23 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         false_alarm_rate: The share of normal rows that `predict` flags. A tenth of the rows, up to 1,000, are held out
             of training to set the threshold.
         random_state: A seed, a `RandomState`, or None.
+        device: Where to train, and to project afterwards.
 
     Attributes:
         layer_: The `ManifoldProjection`, on flat float32 rows in scaled units. Move it to a GPU to project there.
-        latent_dim_, scale_, output_: The settings as resolved.
+        latent_dim_, activation_, scale_, output_: The settings as resolved.
+        columns_: The names of the modelled columns, or None after fitting an array.
+        distance_: The mean distance of the held-out rows from the surface, in scaled units.
         offset_: The score below which a row is flagged.
     """
 
     layer_: ManifoldProjection
     calibration_: Calibration
     latent_dim_: int
+    distance_: float
+    scaling_: Scaling
+    row_shape_: tuple[int, ...]
+    columns_: list[str] | None
 
     def __init__(
         self,
@@ -69,7 +77,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         output: Literal["auto", "sigmoid", "linear"] = "auto",
         false_alarm_rate: float = 0.05,
         batch_size: int | None = None,
-        learning_rate: float = 5e-3,
+        learning_rate: float | None = None,
         random_state: Any = 0,
         device: str = "cpu",
         progress: bool = True,
@@ -93,15 +101,15 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         """Learn the surface. Raises `ValueError` for an infinity, an empty column, or too few rows or columns."""
         fitted = type(self)(**self.get_params())  # A fit that fails or is interrupted leaves this model as it was.
         fitted._fit(Input.of(X))
-        self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(vars(fitted))
         return self
 
     def _fit(self, data: Input) -> None:
         if not isinstance(self.false_alarm_rate, Real) or not 0 < self.false_alarm_rate < 1:
             raise ValueError(f"expected false_alarm_rate between 0 and 1, got {self.false_alarm_rate!r}")
-        self._resolve(data, data.checked_summary())
-        seed = World.of(self.distributed).share(int(check_random_state(self.random_state).randint(2**31)))
+        world = World.of(self.distributed)
+        self._resolve(data, data.checked_summary(world))
+        seed = world.share(int(check_random_state(self.random_state).randint(2**31)))
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(data.values))
         held_out, kept = map(np.sort, np.split(order, [min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]))
@@ -115,12 +123,14 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
             progress=self.progress,
             distributed=self.distributed,
         ).requires_grad_(False)
+        self.layer_.bounds = _box_around(self.layer_.anchors)
         rows = self.scaling_.forward(data.values[held_out])
+        self.distance_ = float(self._solve(rows).distance.nanmean())
         self.calibration_ = Calibration.make(rows, self.scaling_.varies, self._measure, self.false_alarm_rate, rng)
 
     def _resolve(self, data: Input, summary: Summary) -> None:
         varying = int(summary.varies.sum())
-        self.latent_dim_ = default_latent_dim(varying) if self.latent_dim is None else self.latent_dim
+        self.latent_dim_ = _default_latent_dim(varying) if self.latent_dim is None else self.latent_dim
         self.latent_dim_ = require_count(
             f"latent_dim, with {varying:,} columns that vary,", self.latent_dim_, varying - 1
         )
@@ -134,19 +144,23 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
                 "output='sigmoid' reaches only [0, 1], and the scaled data do not lie there; use scale='range'"
             )
         self.scaling_ = Scaling.make(self.scale_, summary)
-        self._remember_columns(data.values.shape[1:], data.names)
-
-    def _remember_columns(self, shape: Sequence[int], names: list[str] | None) -> None:
-        self.row_shape_ = tuple(shape)
-        self.n_features_in_ = math.prod(shape)
-        if names is not None:
-            self.feature_names_in_ = np.array(names, dtype=object)
+        self.row_shape_, self.columns_, self.activation_ = data.values.shape[1:], data.names, self.activation
 
     def _decoder(self, seed: int) -> torch.nn.Sequential:
         widths = [self.hidden_sizes] if isinstance(self.hidden_sizes, Integral) else self.hidden_sizes
         hidden = [require_count("each of hidden_sizes", width, _MOST_HIDDEN_UNITS) for width in widths]
         sizes = [self.latent_dim_, *hidden, self.n_features_in_]
         return make_decoder(sizes, self.activation, self.output_ == "sigmoid", seed)
+
+    @property
+    def n_features_in_(self) -> int:
+        return math.prod(self.row_shape_)
+
+    @property
+    def feature_names_in_(self) -> Array:
+        if self.columns_ is None:
+            raise AttributeError("feature_names_in_ is set only by fitting a DataFrame")
+        return np.array(self.columns_, dtype=object)
 
     @property
     def offset_(self) -> float:
@@ -187,12 +201,13 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         """X with its gaps filled, and its observed cells untouched. A row with nothing observed gets the means."""
         data = self._input(X)
         gaps = np.zeros(data.width, dtype=bool)
+        committee = Committee(self.layer_)
 
         def fill(x: Array) -> Array:
             values = flat_float(x)
             missing = np.isnan(values)
             if (rows := missing.any(1)).any():
-                estimates = self._points(values[rows])
+                estimates = self.scaling_.inverse(_array(committee(self._tensor(self.scaling_.forward(x[rows])))))
                 estimates = np.where(np.isnan(estimates), self.scaling_.mean, estimates)
                 values[missing] = estimates[missing[rows]]
                 np.logical_or(gaps, missing.any(0), out=gaps)
@@ -220,49 +235,40 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         """−1 for a row that is odd or cannot be judged, and 1 for a normal one."""
         return np.where(self.decision_function(X) < 0, -1, 1)
 
+    def explain(self, X: Any) -> pd.DataFrame:
+        """For each row its "score", whether it is "flagged", and the "column" with the largest scaled residual.
+
+        The column is a name, or a position in the flat row; it is missing where the row cannot be judged.
+        """
+
+        def judge(x: Array) -> Array:
+            scaled = self.scaling_.forward(x)
+            result = self._solve(scaled)
+            worst = np.nan_to_num(abs(scaled - _array(result.points))).argmax(1)
+            return np.stack([self.calibration_.scores(*self._measure(scaled, result)), worst], axis=1)
+
+        data = self._input(X)
+        scores, worst = self._by_block(data, judge, 2, np.float64).T
+        columns = np.array(data.names or range(data.width), dtype=object)[worst.astype(int)]
+        columns[np.isinf(scores)] = None
+        answers = {"score": scores, "flagged": scores < self.offset_, "column": columns}
+        return pd.DataFrame(answers, index=None if data.frame is None else data.frame.index)
+
     def save(self, path: StrPath) -> None:
         """Write the fitted model as safetensors with plain settings, whole or not at all."""
         check_is_fitted(self)
-        tensors = {f"layer.{name}": tensor for name, tensor in self.layer_.state_dict().items()}
-        for part in ("scaling", "calibration"):
-            tensors |= {
-                f"{part}.{name}": torch.tensor(array) for name, array in vars(getattr(self, f"{part}_")).items()
-            }
-        # Where and how the model was trained says nothing about where it will be used.
-        parameters = {name: value for name, value in self.get_params().items() if name not in ("device", "distributed")}
-        if not isinstance(self.random_state, Integral):
-            parameters["random_state"] = None
-        settings = {
-            "parameters": {name: np.asarray(value).tolist() for name, value in parameters.items()},
-            "resolved": {"latent_dim": self.latent_dim_, "scale": self.scale_, "output": self.output_},
-            "row_shape": self.row_shape_,
-            "columns": self._names(),
-            "seed": self.layer_.seed,
-        }
-        save_model(path, _KIND, tensors, settings)
+        storage.save(self, path)
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """Read a model that `save` wrote, onto the CPU. Raises `ValueError` for any other file."""
-        tensors, settings = load_model(path, _KIND)
+        return storage.load(cls, path)
 
-        def part(prefix: str) -> dict[str, Any]:
-            return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-        try:
-            model = cls(**settings["parameters"])
-            if isinstance(model.hidden_sizes, list):
-                model.hidden_sizes = tuple(model.hidden_sizes)
-            model.__dict__.update({f"{name}_": settings["resolved"][name] for name in ("latent_dim", "scale", "output")})
-            model._remember_columns(settings["row_shape"], settings["columns"])
-            model.scaling_ = Scaling(**{name: tensor.numpy() for name, tensor in part("scaling.").items()})
-            model.calibration_ = Calibration(**{name: tensor.numpy() for name, tensor in part("calibration.").items()})
-            layer = ManifoldProjection(model._decoder(0), anchors=tensors["layer.anchors"], seed=settings["seed"])
-            layer.load_state_dict(part("layer."))
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise ValueError(f"{path} is damaged: its tensors and settings do not agree ({error})") from error
-        model.layer_ = layer.requires_grad_(False)
-        return model
+    def get_feature_names_out(self, input_features: Sequence[str] | None = None) -> Array:
+        """The names of `transform`'s columns. `input_features` may include columns that pass through."""
+        if input_features is not None and (columns := getattr(self, "columns_", None)):
+            input_features = [name for name in input_features if name in columns]
+        return super().get_feature_names_out(input_features)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -270,12 +276,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _names(self) -> list[str] | None:
-        return self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
-
     def _input(self, X: Any) -> Input:
         check_is_fitted(self)
-        data = Input.of(X, self._names())
+        data = Input.of(X, self.columns_)
         if data.width != self.n_features_in_:
             raise ValueError(
                 f"X has {data.width} features, but SurfaceModel is expecting {self.n_features_in_} features as input"
@@ -300,14 +303,21 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def _points(self, x: Array) -> Array:
         return self.scaling_.inverse(_array(self._solve(self.scaling_.forward(x)).points))
 
-    def _measure(self, scaled: Array) -> tuple[Array, Array]:
+    def _measure(self, scaled: Array, result: Projection | None = None) -> tuple[Array, Array]:
         spare = (~np.isnan(scaled) & self.scaling_.varies).sum(1) - self.latent_dim_
-        return _array(self._solve(scaled).distance) / np.sqrt(np.where(spare > 0, spare, np.nan)), spare
+        return _array((result or self._solve(scaled)).distance) / np.sqrt(np.where(spare > 0, spare, np.nan)), spare
 
 
-def default_latent_dim(columns: int) -> int:
+def _default_latent_dim(columns: int) -> int:
     """Half the columns, which leaves the other half to judge a row by, and at most 10."""
     return min(10, columns // 2)
+
+
+def _box_around(latents: torch.Tensor | None) -> tuple[list[float], list[float]]:
+    """Bounds that end the surface a little past the data: beyond, it is guesswork that would explain odd rows away."""
+    assert latents is not None
+    low, high = latents.aminmax(dim=0)
+    return (low - (high - low) / 4).tolist(), (high + (high - low) / 4).tolist()
 
 
 def _array(tensor: torch.Tensor) -> Array:

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from thesis_ext._distributed import World
 
 _BLOCK_CELLS = 2**21
 
@@ -19,9 +22,9 @@ class Indexable(Protocol):
     def __getitem__(self, rows: Any, /) -> Any: ...
 
 
-def blocks(rows: int, width: int) -> list[slice]:
-    """Runs of rows that are small enough to hold several copies of."""
-    size = max(1, _BLOCK_CELLS // max(1, width))
+def blocks(rows: int, width: int, at_least: int = 1) -> list[slice]:
+    """Runs of rows that are small enough to hold several copies of; `at_least` so many, if there are the rows."""
+    size = max(1, min(_BLOCK_CELLS // max(1, width), -(-rows // at_least)))
     return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]
 
 
@@ -31,12 +34,15 @@ def same_layout(shape: Sequence[int], other: Sequence[int]) -> bool:
     return math.prod(ours) == math.prod(theirs) and (ours == theirs or min(len(ours), len(theirs)) <= 1)
 
 
+@dataclass(frozen=True)
 class Rows:
     """The rows `numbers` of `data`, as tensors that a decoder can be compared with."""
 
-    def __init__(self, data: Indexable, numbers: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
-        self.data, self.numbers, self.shape = data, numbers, shape
-        self.dtype, self.device = like.dtype, like.device
+    data: Indexable
+    numbers: Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -54,24 +60,16 @@ class Rows:
         """All rows, in blocks."""
         return (self[block] for block in blocks(len(self), math.prod(self.shape)))
 
-    def usable(self) -> "Rows":
-        """Without the rows that have nothing observed. An infinity is an error."""
-        flags = [(block.flatten(1).isinf().any(1), block.flatten(1).isnan().all(1)) for block in self]
+    def usable(self, world: World) -> "Rows":
+        """This process's shard, without the rows that have nothing observed. An infinity is an error."""
+        shard = replace(self, numbers=self.numbers[world.shard])
+        flags = [(block.flatten(1).isinf().any(1), block.flatten(1).isnan().all(1)) for block in shard]
         infinite, empty = (torch.cat(column).cpu() for column in zip(*flags, strict=True))
-        if infinite.any():
-            row = int(self.numbers[infinite][0])
-            raise ValueError(
-                f"expected finite data, with NaN for a missing cell, but row {row} is infinite in {self.dtype}"
-            )
-        if empty.all():
-            raise ValueError("expected some observed cells, but the data are all NaN")
-        return self.select(~empty)
-
-    def select(self, positions: Tensor | slice) -> "Rows":
-        like = torch.empty(0, dtype=self.dtype, device=self.device)
-        return Rows(self.data, self.numbers[positions], self.shape, like)
+        if bad := [row for rows in world.gather(shard.numbers[infinite][:1].tolist()) for row in rows]:
+            raise ValueError(f"expected finite data, with NaN for a gap, but row {bad[0]} is infinite in {self.dtype}")
+        return replace(self, numbers=shard.numbers[~empty])
 
     def sample(self, count: int) -> Tensor:
         """Up to `count` random rows; fewer if they are very wide."""
         count = min(count, max(64, 2 * _BLOCK_CELLS // math.prod(self.shape)))
-        return self[torch.randperm(len(self), device="cpu")[:count].sort().values]
+        return self[torch.randperm(len(self), device="cpu")[:count]]

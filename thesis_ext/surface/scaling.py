@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from thesis_ext._distributed import World
 from thesis_ext.surface.rows import blocks
 
 Array = NDArray[Any]
@@ -29,9 +30,9 @@ class Summary:
     high: Array
 
     @classmethod
-    def of(cls, x: Array) -> "Summary":
+    def of(cls, x: Array, world: World) -> "Summary":
         """Two passes, a block at a time: exact at any offset, and never holding all of a memory-mapped array."""
-        parts = blocks(len(x), x[0].size)
+        parts = blocks(len(x), x[0].size)[world.shard]
         count, total, squares = np.zeros((3, x[0].size))
         low, high = np.full((2, x[0].size), np.nan)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -40,11 +41,13 @@ class Summary:
                 count += (values == values).sum(0)
                 total += np.nansum(values, 0)
                 low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+            count, total = np.sum(world.gather((count, total)), axis=0)
+            low, high = np.fmin.reduce(world.gather(low)), np.fmax.reduce(world.gather(high))
             mean = np.where(low == high, low, total / count)
             width = np.where(high > low, high - low, 1.0)
             for part in parts:
                 squares += np.nansum(np.square((flat_float(x[part]) - mean) / width), 0)
-            return cls(count, mean, width * np.sqrt(squares / count), low, high)
+            return cls(count, mean, width * np.sqrt(np.sum(world.gather(squares), axis=0) / count), low, high)
 
     @property
     def varies(self) -> Array:

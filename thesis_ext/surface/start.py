@@ -5,8 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from thesis_ext.surface.curve import Polyline
+
 _FILL_ROUNDS = 10
 _AFFINE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_USUAL_WEIGHT = 0.08
 _OUTPUT_GAIN = 0.2  # An untrained surface stays close to the data's mean.
 # What may follow the last layer, and its inverse.
 _LINKS: dict[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]] = {
@@ -37,23 +40,45 @@ class PrincipalComponents:
     def _refilled(self, filled: Tensor, missing: Tensor) -> Tensor:
         return (filled @ self.axes * self.shrinkage @ self.axes.T).where(missing, filled)
 
-    def scores(self, x: Tensor) -> Tensor:
-        """(rows, dim), of unit variance. Axes past the data's rank are filled with a little noise."""
+    def filled(self, x: Tensor) -> Tensor:
+        """Flat rows less the mean, with their gaps filled."""
         centred = x.flatten(1) - self.mean
         missing, filled = centred.isnan(), centred.nan_to_num(0.0)
         for _ in range(_FILL_ROUNDS if missing.any() else 0):
             filled = self._refilled(filled, missing)
+        return filled
+
+    def scores(self, x: Tensor) -> Tensor:
+        """(rows, dim), of unit variance. Axes past the data's rank are filled with a little noise."""
         scores = 0.1 * torch.randn(len(x), self.dim, dtype=x.dtype, device=x.device)
         rank = int((self.spreads > 1e-4 * self.spreads[0]).sum())
-        scores[:, :rank] = filled @ self.axes[:, :rank] / self.spreads[:rank]
+        scores[:, :rank] = self.filled(x) @ self.axes[:, :rank] / self.spreads[:rank]
         return scores
+
+
+class FirstLatents:
+    """Gives rows their first latents, of about unit variance, by a rule drawn from a sample. It works on the CPU."""
+
+    def __init__(self, sample: Tensor, dim: int) -> None:
+        self.components = PrincipalComponents(sample.cpu(), dim)
+        is_curve = dim == 1 and self.components.unexplained > 1e-4 * self.components.variance
+        self.path = Polyline.through(self._standardised(sample[:2048])) if is_curve else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.path is None:
+            return self.components.scores(x.cpu()).to(x.device)
+        places = torch.cat([self.path.locate(part)[0] for part in self._standardised(x).split(8192)])
+        return (12**0.5 * (places[:, None] - 0.5)).to(x.device)
+
+    def _standardised(self, x: Tensor) -> Tensor:
+        return self.components.filled(x.cpu()) / self.components.variance**0.5
 
 
 def rescale_weights(decoder: nn.Module, latents: Tensor, components: PrincipalComponents) -> dict[Tensor, float]:
     """Scale each trainable Linear and convolution to outputs of unit variance, and aim the last at the data's mean.
 
     PyTorch's default weights shrink the signal at every layer, and know nothing of the data's units. Returns factors
-    for the learning rates of the last layer, which make training as good in any units as it is on standardised data.
+    for the learning rates: larger weights need larger steps, and the last layer's steps are in the data's units.
     """
     ran: dict[nn.Module, Tensor] = {}
 
@@ -70,21 +95,32 @@ def rescale_weights(decoder: nn.Module, latents: Tensor, components: PrincipalCo
     finally:
         for hook in hooks:
             hook.remove()
-    if not ran:
-        return {}
-    last, output = ran.popitem()
+    factors: dict[Tensor, float] = {
+        parameter: float((_weight_and_bias(layer)[0].square().mean().sqrt() / _USUAL_WEIGHT).clamp(1, 4))
+        for layer in ran
+        for parameter in layer.parameters()
+    }
+    if ran:
+        last, output = ran.popitem()
+        if (unit := _aim(last, output, points, components)) is not None:
+            factors |= dict.fromkeys(last.parameters(), unit)
+    return factors
+
+
+def _aim(layer: nn.Module, output: Tensor, points: Tensor, components: PrincipalComponents) -> float | None:
+    """If the layer's `output` makes the `points`, gather them round the data's mean, and return the output's unit."""
     for link, inverse in _LINKS.items():
         if output.numel() == points.numel() and torch.allclose(link(output).flatten(), points.flatten()):
             spread = (components.variance / len(components.mean)) ** 0.5
             unit = (spread or 1.0) if link is torch.clone else 1.0
-            weight, bias = _weight_and_bias(last)
+            weight, bias = _weight_and_bias(layer)
             weight.mul_(_OUTPUT_GAIN * unit)
-            if bias is None:
-                return {weight: unit}
-            centre = inverse(components.mean).view(1, *output.shape[1:])
-            bias.copy_(_by_unit(last, centre).mean(0) - _OUTPUT_GAIN * unit * (_by_unit(last, output).mean(0) - bias))
-            return {weight: unit, bias: unit}
-    return {}
+            if bias is not None:
+                centre = inverse(components.mean.to(output.device)).view(1, *output.shape[1:])
+                from_weights = _OUTPUT_GAIN * unit * (_by_unit(layer, output).mean(0) - bias)
+                bias.copy_(_by_unit(layer, centre).mean(0) - from_weights)
+            return unit
+    return None
 
 
 def _is_adjustable(layer: nn.Module) -> bool:

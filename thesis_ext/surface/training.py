@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 import torch
@@ -15,17 +16,18 @@ from thesis_ext._progress import progress_bar
 from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver, Solver
 from thesis_ext.projection.anchors import MAX_ANCHORS
 from thesis_ext.projection.engines import residuals
-from thesis_ext.projection.solvers import require_count, require_non_negative
+from thesis_ext.projection.solvers import require_count
 from thesis_ext.surface.rows import Indexable, Rows
-from thesis_ext.surface.start import PrincipalComponents, rescale_weights
+from thesis_ext.surface.start import FirstLatents, rescale_weights
 
 _WARM_STEPS = QuasiNewtonSolver(tol=0.0, max_evaluations=3)
 _FRESH_STEPS = QuasiNewtonSolver(max_evaluations=20)
 _MOST_REANCHORED_DIMS = 3
-_FEWEST_FOR_MOMENTS = 8
-_JITTER = 0.15
+_LONGEST_MOVE = 0.2  # Of a latent in one visit, as a share of the latents' spread.
+_JITTER = 0.2
 # Shares of the whole run.
 _LATENTS_HELD = 0.04  # Projecting onto an untrained surface would scatter the latents.
+_PATH_HELD = 0.4  # A winding path takes longer to learn than a flat.
 _RATE_RISES = 0.15
 _TRAINING_MODE = 0.7  # After this BatchNorm and Dropout act as in eval mode, which is how the layer will see them.
 
@@ -38,7 +40,7 @@ def fit_surface(
     latent_shape: int | Sequence[int] | None = None,
     solver: Solver | None = None,
     batch_size: int | None = None,
-    learning_rate: float = 5e-3,
+    learning_rate: float | None = None,
     prior: float = 0.0,
     seed: int = 0,
     progress: bool = True,
@@ -57,7 +59,8 @@ def fit_surface(
         latent_shape: The shape of one latent. Inferred when the decoder begins with a Linear.
         solver: Projects every batch afresh with this solver, as the thesis did with `AdamSolver.thesis()`.
         batch_size: Rows in a step, over all processes. By default from 32 to 250, following the number of rows.
-        learning_rate: The peak of Adam's rate, which rises and then falls to zero.
+        learning_rate: The peak of Adam's rate, which rises and then falls to zero. By default 0.005, or 0.001 for a
+            decoder that already fits.
         prior: The weight of ‖t‖² in the projections, in training and in the layer.
         seed: The same seed, decoder and number of threads give the same weights.
         progress: Whether to draw a progress bar, in terminals and notebooks.
@@ -65,17 +68,19 @@ def fit_surface(
             of its own rows only, and gets the same layer.
 
     Raises:
-        ValueError: If the data do not match the decoder's output or hold an infinity, or if training diverges.
+        ValueError: If the data do not match the decoder's output or hold an infinity, or if training diverges. The
+            decoder then has its old weights.
     """
     world = World.of(distributed)
     layer = ManifoldProjection(decoder, latent_shape, solver=solver, prior=prior, seed=seed)
-    rate = require_non_negative("learning_rate", learning_rate)
+    if learning_rate is not None and not (isinstance(learning_rate, Real) and 0 < learning_rate < math.inf):
+        raise ValueError(f"expected learning_rate to be a positive number, got {learning_rate!r}")
     with torch.inference_mode(False), torch.no_grad(), _isolated(decoder, seed + world.rank) as training_flags:
-        rows = _checked_rows(data, layer)
-        plan = Plan.make(len(rows), epochs, batch_size, world.size)
-        trainer = Trainer(layer, rows.select(world.shard), world, warm=solver is None)
+        rows = _checked_rows(data, layer, world)
+        plan = Plan.make(world.gather(len(rows)), epochs, batch_size)
+        trainer = Trainer(layer, rows, world, warm=solver is None)
         with progress_bar("Fitting the surface", plan.steps, progress and world.leads) as advance:
-            for distance in trainer.run(plan, rate, training_flags):
+            for distance in trainer.run(plan, learning_rate, training_flags):
                 advance(note=f"distance {distance:.4g}")
         return ManifoldProjection(
             decoder, layer.latent_shape, solver=solver, anchors=trainer.anchors(), prior=prior, seed=seed
@@ -89,12 +94,13 @@ class Plan:
     batches: int  # In each pass.
 
     @classmethod
-    def make(cls, rows: int, epochs: int, batch_size: int | None, processes: int) -> "Plan":
+    def make(cls, shards: list[int], epochs: int, batch_size: int | None) -> "Plan":
         """Small data get small batches and several passes, to give an epoch about a hundred steps."""
-        if rows < 2 * processes:
-            raise ValueError(f"expected at least {2 * processes} rows with an observed cell, got {rows}")
+        rows = sum(shards)
+        if min(shards) < 2:
+            raise ValueError(f"expected at least 2 rows with an observed cell for each process, got {min(shards)}")
         size = min(250, max(32, rows // 100)) if batch_size is None else require_count("batch_size", batch_size, 2**31)
-        batches = min(math.ceil(rows / size), rows // processes)
+        batches = min(math.ceil(rows / size), min(shards))
         passes = min(8, max(1, round(100 / batches))) if batch_size is None else 1
         return cls(require_count("epochs", epochs, 10**6), passes, batches)
 
@@ -116,18 +122,25 @@ class Trainer:
 
         # Every process starts from the leader's sample, so that a latent means the same to all of them.
         sample = rows.sample(4096)
-        self.components = world.share(PrincipalComponents(sample, math.prod(layer.latent_shape)))
+        first_latents = world.share(FirstLatents(sample, math.prod(layer.latent_shape)))
+        self.components = first_latents.components
         self.trained = world.share(self._already_fits(sample[:128]))
-        self.rate_factors: dict[Tensor, float] = {}
+        self.latents_held = 0.0
+        self.rate_factors = [1.0] * len(self.parameters)
         if self.trained:
             self.latents = self._project_afresh(None)
-            return
-        self.latents = torch.cat([self.components.scores(x) for x in rows]).view(-1, *layer.latent_shape)
-        self.rate_factors = rescale_weights(self.decoder, self._some_latents(256), self.components)
-        world.broadcast(self.parameters)
+        else:
+            self.latents = torch.cat([first_latents(x) for x in rows]).view(-1, *layer.latent_shape)
+            self.latents_held = warm * (_LATENTS_HELD if first_latents.path is None else _PATH_HELD)
+            factors = rescale_weights(self.decoder, self._some_latents(256), self.components)
+            self.rate_factors = world.share([factors.get(parameter, 1.0) for parameter in self.parameters])
+            world.broadcast(self.parameters)
+        self.spread = self.latents.std(0).clamp(min=1e-6) if self.trained else torch.ones_like(self.latents[0])
 
-    def run(self, plan: Plan, rate: float, training_flags: dict[nn.Module, bool]) -> Iterator[float]:
+    def run(self, plan: Plan, rate: float | None, training_flags: dict[nn.Module, bool]) -> Iterator[float]:
         """Train, and yield a running mean of the distance after each step."""
+        if rate is None:
+            rate = 1e-3 if self.trained else 5e-3
         groups = [{"params": [parameter]} for parameter in self.parameters]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
         _set_modes(training_flags)
@@ -137,10 +150,10 @@ class Trainer:
                 self.decoder.eval()
                 self.world.broadcast(self.decoder.buffers())
             done = (step + 0.5) / plan.steps
-            for group, parameter in zip(optimizer.param_groups, self.parameters, strict=True):
-                group["lr"] = rate * _rate_shape(done) * self.rate_factors.get(parameter, 1.0)
+            for group, factor in zip(optimizer.param_groups, self.rate_factors, strict=True):
+                group["lr"] = rate * _rate_shape(done) * factor
             x = self.rows[positions]
-            if self.trained or not self.warm or done > _LATENTS_HELD:
+            if done > self.latents_held:
                 self._project(x, positions)
             distance = self._descend(optimizer, x, self.latents[positions])
             running += (distance - running) / min(step + 1, 50)
@@ -177,7 +190,7 @@ class Trainer:
     def _batches(self, plan: Plan) -> Iterator[Tensor]:
         for epoch in range(plan.epochs):
             # A row on a curve or a sheet cannot slide to another fold that has come closer. In more dimensions it can.
-            if self.warm and epoch and self.components.dim <= _MOST_REANCHORED_DIMS:
+            if self.warm and self.components.dim <= _MOST_REANCHORED_DIMS and epoch / plan.epochs > self.latents_held:
                 self.latents = self._project_afresh(self._some_latents(1024))
             if self.warm:  # The solver takes its metric from the anchors.
                 self.layer.solver, self.layer.anchors = _WARM_STEPS, self._some_latents(256)
@@ -188,12 +201,12 @@ class Trainer:
         before = self.latents[positions]
         after = self.layer.solve(x, init=before if self.warm else None).latents
         after = after.where(after.isfinite(), before)
-        self.latents[positions] = _with_moments_of(before, after) if self.warm else after
+        self.latents[positions] = before + _shortened(after - before, self.spread) if self.warm else after
 
     def _descend(self, optimizer: torch.optim.Optimizer, x: Tensor, latents: Tensor) -> float:
         """One step on the weights. By Danskin's theorem the latents count as constants."""
         if self.jitter:
-            latents = latents + self.jitter * latents.std(0, correction=0) * torch.randn_like(latents)
+            latents = latents + self.jitter * self.spread * torch.randn_like(latents)
         with torch.enable_grad():
             distance = residuals(self.decoder(latents), x).flatten(1).norm(dim=1).mean()
         if not distance.isfinite():
@@ -206,15 +219,10 @@ class Trainer:
         return float(distance)
 
 
-def _with_moments_of(before: Tensor, after: Tensor) -> Tensor:
-    """Undo a batch's common shift and stretch, which the weights must learn instead.
-
-    Otherwise the latents swell tenfold while the young surface is too small, and saturate the first layer.
-    """
-    if len(after) < _FEWEST_FOR_MOMENTS:
-        return after
-    stretch = (before.std(0) / after.std(0)).nan_to_num(1.0).clamp(max=1)
-    return before.mean(0) + (after - after.mean(0)) * stretch
+def _shortened(move: Tensor, spread: Tensor) -> Tensor:
+    """A young surface is nearly flat along some directions. Full steps along them would swamp all the others."""
+    length = (move / spread).flatten(1).square().mean(1).sqrt()
+    return move * (_LONGEST_MOVE / length).clamp(max=1).view(-1, *[1] * spread.dim())
 
 
 def _rate_shape(done: float) -> float:
@@ -231,8 +239,12 @@ def _set_modes(flags: dict[nn.Module, bool]) -> None:
 
 @contextmanager
 def _isolated(decoder: nn.Module, seed: int) -> Iterator[dict[nn.Module, bool]]:
-    """Seed the global generators, which Dropout draws from, and enter eval mode. Yields the mode flags as they were."""
+    """Seed the global generators, which Dropout draws from, and enter eval mode; an error puts the weights back.
+
+    Yields the mode flags as they were.
+    """
     flags = {module: module.training for module in decoder.modules()}
+    saved = {tensor: tensor.to("cpu", copy=True) for tensor in (*decoder.parameters(), *decoder.buffers())}
     devices = {parameter.device for parameter in decoder.parameters() if parameter.is_cuda}
     with torch.random.fork_rng(devices):
         torch.default_generator.manual_seed(seed)
@@ -241,11 +253,15 @@ def _isolated(decoder: nn.Module, seed: int) -> Iterator[dict[nn.Module, bool]]:
         decoder.eval()
         try:
             yield flags
+        except Exception:
+            for tensor, values in saved.items():
+                tensor.copy_(values)
+            raise
         finally:
             _set_modes(flags)
 
 
-def _checked_rows(data: Indexable, layer: ManifoldProjection) -> Rows:
+def _checked_rows(data: Indexable, layer: ManifoldProjection, world: World) -> Rows:
     weights = [parameter for parameter in layer.decoder.parameters() if parameter.requires_grad]
     if not weights:
         raise ValueError("expected a decoder with parameters to train, but it has none that require a gradient")
@@ -253,7 +269,8 @@ def _checked_rows(data: Indexable, layer: ManifoldProjection) -> Rows:
         raise TypeError(f"expected a decoder in float32 or float64, got {weights[0].dtype}")
     if hasattr(data, "to_numpy") or isinstance(data, Sequence):
         data = np.asarray(data, dtype=np.float64)
-    if len(data) == 0:
-        raise ValueError("expected at least 2 rows of data, got none")
+    if len(data) < 2 * world.size:
+        raise ValueError(f"expected at least {2 * world.size} rows of data, got {len(data)}")
     points = layer.decoder(weights[0].new_zeros(2, *layer.latent_shape))
-    return Rows(data, torch.arange(len(data), device="cpu"), tuple(points.shape[1:]), weights[0]).usable()
+    numbers = torch.arange(len(data), device="cpu")
+    return Rows(data, numbers, tuple(points.shape[1:]), weights[0].dtype, weights[0].device).usable(world)

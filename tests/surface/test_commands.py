@@ -1,0 +1,141 @@
+"""`fit`, `project`, `demo` and `info`, as typed."""
+
+import gzip
+import re
+import struct
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+from sklearn.datasets import load_digits
+from typer.testing import CliRunner
+
+from thesis_ext import SurfaceModel
+from thesis_ext._ops.native import native
+from thesis_ext.cli import app
+
+QUICK = "--hidden-sizes 32 --epochs 2"
+
+
+def run(line):
+    result = CliRunner().invoke(app, line, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, model, sensors):
+    """The working folder, with a model, and a table with gaps as a European spreadsheet saves it."""
+    monkeypatch.chdir(tmp_path)
+    table = sensors(60, seed=1).assign(site=["=1+1", "007", "a;b"] * 20)
+    table.loc[5, "heat"] = table.loc[9, "flow"] = np.nan
+    table.iloc[:, ::-1].to_csv("table.csv", sep=";", decimal=",", index=False)
+    model.save("model")
+    return table.iloc[:, ::-1]
+
+
+def test_fit_on_a_table_gives_the_model_that_python_does(folder):
+    assert "6 numeric columns" in run(f"fit table.csv -o new --latent-dim 2 {QUICK}")
+    expected = SurfaceModel(2, (32,), 2).fit(folder)
+    np.testing.assert_allclose(SurfaceModel.load("new").transform(folder), expected.transform(folder), atol=1e-4)
+
+
+@pytest.mark.parametrize("answer", ["points", "imputed"])
+def test_project_passes_text_and_times_through(folder, model, answer):
+    run(f"project model table.csv -o out.csv --write {answer}")
+    out = pd.read_csv("out.csv", dtype={"site": str})
+    assert list(out) == list(folder)
+    assert out["site"].tolist()[:3] == ["'=1+1", "007", "a;b"]
+    assert out["time"].tolist() == folder["time"].astype(str).tolist()
+    expected = model.project(folder) if answer == "points" else model.impute(folder)
+    np.testing.assert_allclose(out[model.columns_], expected[model.columns_], rtol=1e-12)
+
+
+def test_scores_and_latents_are_added_to_the_table(folder, model):
+    flagged = (model.predict(folder) == -1).sum()
+    assert f": {flagged} (" in run("project model table.csv -o scores.csv --write scores")
+    scores = pd.read_csv("scores.csv")
+    assert list(scores) == [*folder, "score", "flagged", "column"] and scores["flagged"].sum() == flagged
+    run("project model scores.csv -o latents.csv --write latents")
+    np.testing.assert_allclose(pd.read_csv("latents.csv")[["latent 1", "latent 2"]], model.transform(folder), atol=1e-6)
+
+
+def test_one_row_with_an_empty_cell(folder, model):
+    folder[5:6].to_csv("row.csv", index=False)
+    run("project model row.csv -o out.csv --write imputed")
+    assert pd.read_csv("out.csv")["heat"][0] == pytest.approx(model.impute(folder)["heat"][5])
+
+
+def test_idx_and_npy_files_give_the_same_images(folder):
+    images = (load_digits().images[:200] * 15).astype(np.uint8)
+    with gzip.open("images-idx3-ubyte.gz", "wb") as file:
+        file.write(b"\0\0\x08\x03" + struct.pack(">3I", *images.shape) + images.tobytes())
+    np.save("images.npy", np.asfortranarray(images.astype(">f4")))
+    run(f"fit images-idx3-ubyte.gz -o digits {QUICK}")
+    run("project digits images-idx3-ubyte.gz -o a.npy")
+    run("project digits images.npy -o b.npy")
+    np.testing.assert_array_equal(np.load("a.npy"), SurfaceModel.load("digits").project(images))
+    np.testing.assert_array_equal(np.load("a.npy"), np.load("b.npy"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit table.csv -o ./table.csv", "overwrite the input"),
+        ("project model table.csv -o model", "overwrite the input"),
+        ("fit table.csv -o .", "is a folder"),
+        ("fit absent.csv -o kept.npy", "no file at absent.csv"),
+        ("fit table.csv -o kept.npy --hidden-sizes 3x4", "whole numbers"),
+        ("fit table.csv -o kept.npy --latent-dim 6", "from 1 to 5"),
+        ("fit flat.npy -o kept.npy", r"rows of numbers.*\(6,\)"),
+        ("fit cut.npy -o kept.npy", "cut short"),
+        ("fit pickled.npy -o kept.npy", "not an array of numbers"),
+        ("project model narrow.npy -o kept.npy", "has 5 features"),
+        ("project model narrow.npy -o kept.npy --ignore x", "is for tables"),
+        ("project model table.csv -o out.xlsx", "end in .npy or .csv"),
+        ("project table.csv table.csv -o kept.npy", "not a thesis-ext model"),
+    ],
+)
+def test_bad_input_is_named_and_no_file_changes(folder, tmp_path, line, message):
+    for name, array in {"flat": np.ones(6), "narrow": np.ones((9, 5)), "pickled": np.array([[{}]]), "kept": 1}.items():
+        np.save(name, array)
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "narrow.npy").read_bytes()[:-8])
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises((ValueError, OSError), match=message):
+        run(line)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_two_processes_match_one(folder, model, sensors):
+    def torchrun(line):
+        launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+        command = [sys.executable, *f"{launch} --local-addr 127.0.0.1 -m thesis_ext {line}".split()]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
+
+    # Sorted, so that contiguous shards would differ; and three blocks, so that the last turn is short.
+    x = sensors(17001, seed=0).sort_values("flow")[model.columns_].to_numpy()
+    np.save("x.npy", x)
+    options = "--latent-dim 2 --hidden-sizes 32,32 --epochs 4"
+    assert torchrun(f"fit x.npy -o two {options}").count("Wrote") == 1
+    run(f"fit x.npy -o one {options}")
+    one, two = SurfaceModel.load("one"), SurfaceModel.load("two")
+    assert two.distance_ == pytest.approx(one.distance_, rel=0.1)
+    assert len(two.layer_.anchors) == len(one.layer_.anchors)
+    torchrun("project two x.npy -o out.npy")
+    np.testing.assert_array_equal(np.load("out.npy"), two.project(x))
+
+
+def test_demo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = run("demo")
+    theirs, ours = map(float, re.findall(r" ms +([\d.]+)", output))
+    before, after = map(float, re.search(r"from ([\d.]+) to ([\d.]+)\. Wrote", output).groups())
+    assert "fused kernels" in output and ours == pytest.approx(theirs, rel=0.01) and after < 0.7 * before
+    assert imread("demo.png").std() > 0.1
+
+
+def test_info():
+    assert re.search(rf"instruction set +{native.isa} .*\nCUDA kernels .*\ndevice cpu", run("info"))

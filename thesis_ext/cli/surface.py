@@ -1,0 +1,125 @@
+"""`thesis-ext fit` and `thesis-ext project`: learn a surface from a file, and project files onto it."""
+
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from thesis_ext.cli.table_options import table_options
+
+if TYPE_CHECKING:
+    from thesis_ext.surface.model import SurfaceModel
+
+Data = Annotated[Path, typer.Argument(help="A table such as a CSV file, a .npy array, or one of MNIST's idx files.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+
+
+class Scale(StrEnum):
+    AUTO = "auto"
+    STANDARD = "standard"
+    RANGE = "range"
+    NONE = "none"
+
+
+class Answer(StrEnum):
+    POINTS = "points"
+    IMPUTED = "imputed"
+    RESIDUALS = "residuals"
+    LATENTS = "latents"
+    SCORES = "scores"
+
+
+@table_options
+def fit(
+    data: Data,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.")],
+    latent_dim: Annotated[
+        int | None, typer.Option(min=1, help="The surface's dimension.", show_default="half the columns, at most 10")
+    ] = None,
+    hidden_sizes: Annotated[str, typer.Option(metavar="N,N", help="The widths of the hidden layers.")] = "300,700",
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 15,
+    activation: Annotated[str, typer.Option(help="silu, sigmoid, tanh, relu or gelu.")] = "silu",
+    scale: Annotated[
+        Scale, typer.Option(case_sensitive=False, help="Standardise each column, map all onto 0–1, or keep the units.")
+    ] = Scale.AUTO,
+    false_alarm_rate: Annotated[float, typer.Option(help="The share of normal rows that will be flagged.")] = 0.05,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random draw.")] = 0,
+    device: Device = "cpu",
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Learn a low-dimensional surface through the rows of a file. Empty cells are left out of the fit."""
+    widths = hidden_sizes.replace(",", " ").split()
+    if not all(width.isdecimal() for width in widths):
+        raise ValueError(f"--hidden-sizes takes whole numbers such as 300,700, not {hidden_sizes!r}")
+    from thesis_ext._distributed import torchrun_world
+    from thesis_ext.experiments.harness import usable_device
+    from thesis_ext.surface.files import check_output, read_source
+    from thesis_ext.surface.model import SurfaceModel
+
+    check_output(out, data)
+    with torchrun_world() as world:
+        model = SurfaceModel(latent_dim, tuple(map(int, widths)), epochs, activation=activation.lower())
+        model.set_params(scale=scale.value, false_alarm_rate=false_alarm_rate, random_state=seed)
+        model.set_params(device=str(usable_device(device)), distributed=world.size > 1)
+        source = read_source(data, reading)
+        if world.leads:
+            typer.echo(source.description)
+        start = time.perf_counter()
+        model.fit(source.rows)
+    if world.leads:
+        model.save(out)
+        typer.echo(f"{_describe(model, time.perf_counter() - start)}\nWrote {out}")
+
+
+def _describe(model: "SurfaceModel", seconds: float) -> str:
+    scaling = {"standard": "each column standardised", "range": "all mapped onto 0–1", "none": "in their own units"}
+    return (
+        f"Fitted a surface of dimension {model.latent_dim_} to {model.n_features_in_:,} columns, "
+        f"{scaling[model.scale_]}, in {seconds:.1f} s\n"
+        f"Rows held out of training lie at a mean distance of {model.distance_:.4g} from it"
+    )
+
+
+@table_options
+def project(
+    model: Annotated[Path, typer.Argument(help="A model file that `fit` wrote.")],
+    data: Data,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The .npy or .csv file to write.")],
+    write: Annotated[
+        Answer,
+        typer.Option(
+            case_sensitive=False,
+            help="The nearest points; the data with only its gaps filled; the data less the points; "
+            "the points' coordinates on the surface; or scores that flag odd rows.",
+        ),
+    ] = Answer.POINTS,
+    device: Device = "cpu",
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Move each row of a file to the nearest point of a surface. Text and time columns pass through."""
+    from thesis_ext._distributed import torchrun_world
+    from thesis_ext.experiments.harness import usable_device
+    from thesis_ext.surface.files import check_output, read_source, write_answers
+    from thesis_ext.surface.model import SurfaceModel
+
+    check_output(out, data, model)
+    with torchrun_world() as world:
+        surface = SurfaceModel.load(model)
+        surface.layer_.to(usable_device(device))
+        source = read_source(data, reading, surface.columns_)
+        if world.leads:
+            typer.echo(source.description)
+        start = time.perf_counter()
+        noted = write_answers(surface, source, write.value, out, world)
+    if not world.leads:
+        return
+    typer.echo(f"Wrote the {write.value} rows" if write is Answer.IMPUTED else f"Wrote the {write.value}", nl=False)
+    typer.echo(f" to {out}: {len(source.rows):,} rows in {time.perf_counter() - start:.1f} s")
+    if write is Answer.SCORES:
+        typer.echo(f"Flagged, with a score below {surface.offset_:.4g}: {noted:,} ({noted / len(source.rows):.1%})")
+    elif noted:
+        typer.echo(f"Rows left without an answer, because they are empty or hold an infinity: {noted:,}")
