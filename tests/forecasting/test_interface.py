@@ -36,6 +36,7 @@ def test_an_untidy_frame_gives_the_tidy_one_s_forecast():
         lambda frame: frame["y"],
         lambda frame: frame["y"].rename(None),
         lambda frame: frame.to_period(),
+        lambda frame: frame.set_axis(frame.index.astype(str)).reset_index(),
         lambda frame: frame.set_axis(frame.index.date),
         lambda frame: frame.set_axis(frame.index.as_unit("s")),
     ],
@@ -45,6 +46,14 @@ def test_other_kinds_of_index_work(reshape):
     forecast = hasty(2).fit(reshape(frame)).predict(reshape(frame))
     assert forecast.index.tolist() == [pd.Timestamp("2021-02-10"), pd.Timestamp("2021-02-11")]
     np.testing.assert_allclose(forecast["mean"], [40, 41], atol=0.01)
+
+
+def test_rows_between_the_target_s_steps_do_not_shift_its_seasons():
+    frame = daily_wave(200)
+    finer = frame.resample("15min").asfreq().assign(x=lambda finer: finer["x"].shift(-1))
+    finer.iloc[401, 0] = 45.0
+    frame.iloc[0, 1] = np.nan
+    assert_frame_equal(hasty(4).fit(finer).predict(finer), hasty(4).fit(frame).predict(frame))
 
 
 def test_time_zones_follow_elapsed_time_and_the_fitted_clock():

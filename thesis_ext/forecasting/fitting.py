@@ -20,7 +20,7 @@ _CALIBRATION_ERRORS = 4_000_000
 
 def fit_model(history: History, horizon: int, level: float, effort: Effort) -> tuple[Model, dict[str, Any]]:
     """The fitted model, and a report of the fit in plain values. Raises ValueError if there are too few rows."""
-    check_rows(history, rows_needed(horizon), f"forecasting {horizon:,} steps ahead")
+    check_rows(history, rows_needed(horizon), f"a horizon of {horizon:,}")
     history = latest_rows(history)
     known = history.known
     training_rows = len(known) - validation_rows(len(known), horizon)

@@ -131,7 +131,7 @@ class Forecaster:
         history = read_history(frame, self.target)
         known, needed = history.known, rows_needed(self.horizon)
         if start is None:
-            check_rows(history, needed + _LEAST_SCORED_ROWS, f"backtesting a forecast of {self.horizon:,} steps")
+            check_rows(history, needed + _LEAST_SCORED_ROWS, f"backtesting a horizon of {self.horizon:,}")
             rows = max(len(known) - max(len(known) // 5, self.horizon), needed)
         else:
             rows = int(known.searchsorted(history.as_time(start)))

@@ -1,13 +1,17 @@
 """Turning a user's DataFrame into numbers in time order."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from thesis_ext.io.columns import find_column, listing
+from thesis_ext.io.step import Step, infer_step
 
 Frame = pd.DataFrame | pd.Series
+_LARGEST = 1e100  # Anything larger is as good as infinite: its square would overflow.
 _MOST_CONFLICTS = 0.25  # When a larger share of the times have differing values, the frame holds several series.
 
 
@@ -58,27 +62,54 @@ def read_history(frame: Frame, target: str) -> History:
     merged = _merge_repeats(numbers, name)
     history = History(merged[name], merged.drop(columns=name), len(numbers) - len(merged), left_out)
     if history.known.empty:
-        raise ValueError(f"column {name!r} has no values")
-    return history.between(history.known[0], history.known[-1])
+        raise ValueError(f"column {name!r} has no values that are numbers below {_LARGEST:g}")
+    return _on_the_target_s_step(history.between(history.known[0], history.known[-1]))
 
 
 def _on_time_axis(frame: pd.DataFrame) -> pd.DataFrame:
-    if not _holds_times(frame.index):
-        columns = [name for name, column in frame.items() if _holds_times(pd.Index(column))]
-        if len(columns) != 1:
-            found = f"several columns of times ({listing(columns)})" if columns else "no times in its index or columns"
+    if (times := _as_times(frame.index)) is None:
+        found = {name: each for name, column in frame.items() if (each := _as_times(pd.Index(column))) is not None}
+        if len(found) != 1:
+            problem = f"several columns of times ({listing(found)})" if found else "no times in its index or columns"
             raise ValueError(
-                f"the frame has {found}; give it a DatetimeIndex, as in "
+                f"the frame has {problem}; give it a DatetimeIndex, as in "
                 "frame.set_index(pd.to_datetime(frame['date'])), or read its file with read_series"
             )
-        frame = frame.set_index(columns[0])
-    index = frame.index
-    times = index.to_timestamp() if isinstance(index, pd.PeriodIndex) else pd.DatetimeIndex(index)
+        name, times = found.popitem()
+        frame = frame.drop(columns=name)
     return frame.set_axis(times).loc[times.notna()]
 
 
-def _holds_times(values: pd.Index) -> bool:
-    return pd.api.types.infer_dtype(values, skipna=True) in ("datetime64", "datetime", "date", "period")
+def _as_times(values: pd.Index) -> pd.DatetimeIndex | None:
+    """Of text, only ISO dates count: other spellings can be read in more than one way."""
+    kind = pd.api.types.infer_dtype(values, skipna=True)
+    if isinstance(values, pd.PeriodIndex):
+        return values.to_timestamp()
+    if kind in ("datetime64", "datetime", "date"):
+        return pd.DatetimeIndex(values)
+    if kind == "string" and len(text := values.dropna()) and text.str.match(r"\d{4}-\d\d").all():
+        with suppress(ValueError):
+            return pd.DatetimeIndex(pd.to_datetime(values, format="ISO8601"))
+    return None
+
+
+def _on_the_target_s_step(history: History) -> History:
+    """Drop rows that lie between the target's steps. Their other columns count for the next row, where it has none."""
+    if len(history.known) < 2:
+        return history
+    step, known = infer_step(history.known), history.target.notna().to_numpy()
+    between = np.minimum(*_to_neighbours(step, history.index)) < 0.75
+    extra = np.add(*_to_neighbours(step, history.known)) < 1.1
+    between[known] = extra & (extra.mean() < 0.1)  # Many extra values mean uneven times, which a fit refuses.
+    if not between.any():
+        return history
+    others = history.others.groupby(np.cumsum(~between) + between).last().set_axis(history.index[~between])
+    return replace(history, target=history.target[~between], others=others)
+
+
+def _to_neighbours(step: Step, index: pd.DatetimeIndex) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    distances = step.distances(index)
+    return np.append(np.inf, distances), np.append(distances, np.inf)
 
 
 def _numeric_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
@@ -95,7 +126,7 @@ def _numeric_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]
             except (ValueError, TypeError) as error:
                 left_out[name] = f"it holds text ({error})"
             else:
-                numbers[name] = np.where(np.isfinite(values), values, np.nan)
+                numbers[name] = np.where(np.abs(values) < _LARGEST, values, np.nan)
     return pd.DataFrame(numbers, index=frame.index), left_out
 
 

@@ -36,7 +36,14 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
     sizes = np.abs(held_out) / unit
     pooled = np.nanquantile(sizes, level)
     own = np.nanquantile(np.where(np.isnan(sizes).all(axis=0), pooled, sizes), level, axis=0)
-    independent = max(2 * origins / (held_out.shape[1] + 1), 3)
+    independent = max(origins * _independent_share(np.abs(both) / unit), 3)
     share = independent / (independent + 100)
     caution = stats.t.ppf(0.5 + level / 2, independent) / stats.norm.ppf(0.5 + level / 2)
     return growth * np.maximum(share * own + (1 - share) * pooled, np.nanquantile(np.abs(both) / unit, level)) * caution
+
+
+def _independent_share(sizes: Floats) -> float:
+    """Independent errors for each origin: one for white noise, and about 2 / horizon for a random walk."""
+    sizes = sizes[~np.isnan(sizes).all(axis=1)]
+    horizon, between = sizes.shape[1], float(np.var(np.nanmean(sizes, axis=1)))
+    return min(float(np.nanvar(sizes)) / between / horizon, 1.0) if between > 0 else 1.0
