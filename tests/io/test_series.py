@@ -102,6 +102,15 @@ def test_time_spellings(file, index, header, spelling):
         ("when", ["2020-01-01", "2020-01-01 1:00"], ["2020", "2020-01-01 01:00"]),
         ("when", ["1. März 2020", "2nd Mar 2020", "3 août 2020"], ["2020-03-01", "2020-03-02", "2020-08-03"]),
         ("when", ["2020Q1", "2020-Q2", "Q3 2020"], ["2020-01", "2020-04", "2020-07"]),
+        ("Date", ["2020.1", "2020.2", "2020.3", "2020.4", "2021.1"], ["2020", "2020-04", "2020-07", "2020-10", "2021"]),
+        ("Quarter", ["2020-01", "2020-02"], ["2020-01", "2020-04"]),
+        ("Month", ["2020-01", "2020-02", "2021-01"], ["2020-01", "2020-02", "2021-01"]),
+        ("Date", ["2020.09", "2020.1", "2020.11"], ["2020-09", "2020-10", "2020-11"]),
+        ("when", ["2001-02", "2002-03", "2003-04"], ["2001", "2002", "2003"]),
+        ("Fiscal year", ["2018/19", "2019/20"], ["2018", "2019"]),
+        ("Week", ["2023-01", "2023-02"], ["2023-01-02", "2023-01-09"]),
+        ("Year;mm", ["2020;812", "2021;790"], ["2020", "2021"]),
+        ("Date;Hour;Min;Max", ["2020-01-01;1;7;9", "2020-01-01;2;5;8"], ["2020-01-01 01:00", "2020-01-01 02:00"]),
         ("time", ["1949.0", "1949.083", "1949.167"], ["1949-01", "1949-02", "1949-03"]),
         ("Date", ["43831", "43831,5"], ["2020-01-01", "2020-01-01 12:00"]),
         ("when", ["1577836800", "1577840400"], ["2020-01-01 00:00Z", "2020-01-01 01:00Z"]),
@@ -143,6 +152,37 @@ def test_dates_that_fit_both_orders_are_asked_about(file):
     assert tx.read_series(path, date_order="mdy").index[0] == pd.Timestamp("2020-01-02")
 
 
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%Y", "%m/%d/%y"])
+@pytest.mark.parametrize("frequency", ["MS", "QS"])
+def test_a_monthly_step_over_more_than_a_year_settles_the_order(file, spelling, frequency):
+    index = pd.date_range("2015", "2017-06", freq=frequency)
+    frame, report = load_series(file(table(index.strftime(spelling))))
+    assert frame.index.tolist() == index.tolist()
+    assert "only one gives a row every month" in str(report)
+
+
+@pytest.mark.parametrize(
+    "index", [MONTHS[:12], pd.date_range("2001-07", periods=20, freq="12MS"), pd.date_range("2020", "2022")]
+)
+def test_other_patterns_do_not_settle_the_order(file, index):
+    with pytest.raises(ValueError, match="--date-order"):
+        tx.read_series(file(table(index[index.day <= 12].strftime("%d/%m/%Y"))))
+
+
+@pytest.mark.parametrize(("header", "spelling"), [("when", "%d%m%Y%H%M"), ("a;b", "%d%m%y;%Hh")])
+def test_time_format_reads_any_spelling(file, header, spelling):
+    path = file(table(HOURS.strftime(spelling), header))
+    time = header.split(";") if ";" in header else None
+    assert tx.read_series(path, time=time, time_format=spelling.replace(";", " ")).index.tolist() == HOURS.tolist()
+    with pytest.raises(ValueError, match="--time-format"):
+        tx.read_series(path, time=time, time_format="%Y/%m")
+
+
+def test_true_and_false_are_inputs(file):
+    frame = tx.read_series(file("day,x,holiday\n2020-01-01,5,TRUE\n2020-01-02,6,False\n"))
+    assert frame["holiday"].tolist() == [1, 0]
+
+
 def test_one_late_date_settles_the_order(file):
     index = pd.date_range("2020-02-01", "2020-02-13", freq="10min")
     assert tx.read_series(file(table(index.strftime("%d/%m/%Y %H:%M")))).index.tolist() == index.tolist()
@@ -159,6 +199,8 @@ def test_one_late_date_settles_the_order(file):
         ([f"{day}/02/21" for day in range(20, 30)], "line 11"),
         (["Jan-01", "Jan-02", "Jan-03"], "no year"),
         (["2020-01-01", "", "", "2020-01-02"], "no time on lines 3, 4"),
+        (["2020-1", "2020-2", "2021-1"], "half-year.*--time-format %Y-%m"),
+        (["1510200030", "1510200130"], "--time-format"),
         (["a", "b"], "--time"),
         (["1", "2"], "--time"),
     ],

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from thesis_ext.io import text_file
 from thesis_ext.io.columns import find_column
 from thesis_ext.io.csv_writer import write_csv
+from thesis_ext.io.reader import text_file
 from thesis_ext.io.table import read_table
 
 NAN = np.nan
@@ -65,24 +65,25 @@ def test_layouts_give_the_clean_table(file, text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-@pytest.mark.parametrize("name", ["T (°C)", "Größe µg/m³", "Prix €", "y"])
+@pytest.mark.parametrize("name", ["T (°C)", "Côte", "Größe µg/m³", "Prix €", "°", "y"])
 def test_encodings(file, encoding, name):
-    assert read_table(file(f"x,{name}\n{BODY}".encode(encoding))).numeric == ["x", name]
+    for names in (["x", name], [name, "x"]):
+        assert read_table(file(f"{','.join(names)}\n{BODY}".encode(encoding))).numeric == names
 
 
-def test_other_code_pages_are_asked_for(file):
+def test_another_code_page_can_be_named(file):
     path = file(f"Цена,Объём\n{BODY}".encode("cp1251"))
-    with pytest.raises(ValueError, match="--encoding"):
-        read_table(path)
     assert read_table(path, encoding="cp1251").numeric == ["Цена", "Объём"]
 
 
-@pytest.mark.parametrize("module", [gzip, bz2, lzma])
-def test_compression_is_known_by_content(file, module):
+@pytest.mark.parametrize(("module", "name"), [(gzip, "a [1].csv.gz"), (bz2, "a.csv.bz2"), (lzma, "A.CSV.XZ")])
+def test_compression(file, module, name):
     packed = module.compress(f"x,y\n{BODY}".encode())
-    assert read_table(file(packed)).frame.to_dict("list") == CLEAN
+    assert read_table(file(packed, name)).frame.to_dict("list") == CLEAN
     with pytest.raises(ValueError, match="cannot be unpacked"):
-        read_table(file(packed[:-12]))
+        read_table(file(packed[:-12], name))
+    with pytest.raises(ValueError, match="not a text file"):
+        read_table(file(packed))
 
 
 def test_zip_and_the_size_limit(tmp_path, monkeypatch):
@@ -91,6 +92,10 @@ def test_zip_and_the_size_limit(tmp_path, monkeypatch):
     assert len(read_table(tmp_path / "a.zip").frame) == 300
     monkeypatch.setattr(text_file, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="limit"):
+        read_table(tmp_path / "a.zip")
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as archive:
+        archive.writestr("b.csv", "x,y\n" + BODY)
+    with pytest.raises(ValueError, match="several files"):
         read_table(tmp_path / "a.zip")
 
 
@@ -153,7 +158,7 @@ def test_text_identifiers_and_times_pass_through_in_order(file):
         (["1,234.5", "12,34,567"], [1234.5, 1234567]),
         (["1 234,5", "2\u202f000", "3\xa0000"], [1234.5, 2000, 3000]),
         (["1'234.5", "−2", "+3", "4-", " 5 "], [1234.5, -2, 3, -4, 5]),
-        (["$1,234.50", "($5.00)", "-$2", "$ -", "$(3)"], [1234.5, -5, -2, NAN, -3]),
+        (["$1,234.50", "($5.00)", "-$2", "$ -", "$(3)"], [1234.5, -5, -2, 0, -3]),
         (["12,5 %", "-3%"], [12.5, -3]),
         (["1,5 €", "2 €"], [1.5, 2]),
         (["1.5 kWh", "23 kWh"], [1.5, 23]),
@@ -174,7 +179,7 @@ def test_one_mark_before_three_digits_is_settled_by_evidence_or_asked(file, mark
     with pytest.raises(ValueError, match=r"line 2, column 'x'.*--decimal"):
         column(file, cells)
     assert column(file, cells, decimal=mark).tolist() == [1.234, 2.5]
-    assert column(file, [*cells * 3, "987"])[0] == 1234
+    assert column(file, [*cells * 3, "987"], separator=";" if mark == "." else ",")[0] == 1234
     assert read_table(file(f"x;y\n{cells[0]};0{mark}5\n")).frame["x"][0] == 1.234
 
 
@@ -185,7 +190,8 @@ def test_one_mark_before_three_digits_is_settled_by_evidence_or_asked(file, mark
         ("x,y\n", "no rows"),
         (";", "no rows"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\x81", "text file"),
-        ('[{"x": 1}]', "JSON"),
+        ("n,x\na,987\nb,1.234\n", "line 3.*--decimal"),
+        ("day\tx\n13.01.2020\t1.234\n14.01.2020\t2.500\n", "line 2.*--decimal"),
         ("x,y\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
         ("x,y\n1,5,2,5\n3,5,4,5\n", "line 2 has 4 cells"),
         ('x,y\n1,2\n3,"4\n6,7\n8,9\n', "line 3 opens a quote"),
@@ -203,6 +209,21 @@ def test_bad_files_name_the_cause(file, content, message):
 
 def test_missing_option_takes_words_and_numbers(file):
     assert_array_equal(column(file, ["1,5", "err", "-5,0", "2"], missing=["ERR", -5]), [1.5, NAN, NAN, 2])
+
+
+def test_infinities_and_skipped_data_are_warned_of(file):
+    assert "infinite values" in read_table(file(f"x,y\n{BODY}inf,1\n")).report.warnings[0]
+    assert "above the data: 1, 2, 3" in read_table(file("x\n1\n2\nx,y\n" + BODY * 2)).report.warnings[0]
+
+
+def test_thousands_written_as_k_are_not_a_unit(file):
+    assert read_table(file("x,y\n" + "900,1\n1.2 K,2\n")).numeric == ["y"]
+
+
+def test_true_and_false_are_labels_unless_asked_for(file):
+    path = file("x,bad\n1.5,True\n2,FALSE\n")
+    assert read_table(path).numeric == ["x"]
+    assert read_table(path, numeric="bad").frame["bad"].tolist() == [1, 0]
 
 
 def test_a_last_line_cut_short_is_not_read(file):
@@ -226,13 +247,16 @@ RNG = np.random.default_rng(0)
         (RNG.normal(0, 1, 500), 9.96921e36, 2, True),
         (np.zeros(50), -999, 2, True),
         (RNG.lognormal(5, 1, 500), -200, 30, True),
-        (RNG.uniform(0, 500, 500), -200, 1, False),
+        (RNG.uniform(0, 500, 500), -200, 1, True),
         (RNG.normal(0, 100, 500), -200, 3, False),
         (RNG.uniform(-199, 500, 500), -200, 30, False),
         (RNG.uniform(0, 990, 500), 999, 3, False),
         (RNG.uniform(0, 2000, 500), 999, 30, False),
         (RNG.lognormal(4, 0.9, 500).clip(0, 700), 999, 1, False),
         (RNG.normal(0, 6000, 500), -9999, 1, False),
+        (RNG.uniform(-18, 33, 500), -99, 1, True),
+        (RNG.normal(10, 8, 500), -5555, 4, True),
+        (RNG.uniform(-10, 10, 500), -100, 4, False),
         (np.array([199, 299, 499] * 9), 999, 9, False),
         (np.array([0, 200] * 9), -200, 9, False),
         (np.array([0, 1] * 9), -1, 9, False),

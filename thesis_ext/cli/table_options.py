@@ -29,6 +29,7 @@ _TABLE_FLAGS = {
 _SERIES_FLAGS = {
     "time": (list[str], "COLUMN", "The column that holds the time. Repeat it if the time is in several."),
     "date_order": (str, "dmy|mdy|ymd", "The order of day, month and year in dates such as 01/02/03."),
+    "time_format": (str, "FORMAT", "The spelling of times that are not recognised, as for strptime: %d%m%Y."),
     "duplicates": (str, "mean|sum|first|last", "How to merge rows that have the same time."),
 }
 

@@ -27,6 +27,7 @@ class SeriesOptions(TableOptions, total=False):
 
     time: Sequence[str] | str | None  # The column, or columns, that hold the time.
     date_order: DateOrder | None
+    time_format: str | None  # As for strptime, for a spelling that is not recognised.
     duplicates: Duplicates | None  # How rows with the same time are merged.
 
 

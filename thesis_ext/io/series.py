@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 
 from thesis_ext.io.atomic import StrPath
-from thesis_ext.io.cells import Cells, read_cells
 from thesis_ext.io.columns import find_column, listing
-from thesis_ext.io.numbers import NumberColumn
 from thesis_ext.io.options import Duplicates, SeriesOptions, as_list, check_options, option
+from thesis_ext.io.reader.cells import Cells, read_cells
+from thesis_ext.io.reader.measurements import read_numbers
+from thesis_ext.io.reader.numbers import NumberColumn
+from thesis_ext.io.reader.time_columns import find_time_columns, read_time
 from thesis_ext.io.report import Report
 from thesis_ext.io.step import infer_step
-from thesis_ext.io.table import naming_file, read_numbers
-from thesis_ext.io.time_columns import find_time_columns, read_time
+from thesis_ext.io.table import naming_file
 
 _FEW = 0.05  # The share of rows that may lack a time, or contradict another row, before the file is refused.
 
@@ -41,11 +42,11 @@ def load_series(path: StrPath, **options: Unpack[SeriesOptions]) -> tuple[pd.Dat
         report = cells.report
         named = [find_column(cells.columns, name) for name in as_list(options.get("time"))]
         ignored = [find_column(cells.columns, name) for name in as_list(options.get("ignore"))]
-        report.time_columns = named or find_time_columns(cells, ignored)
+        report.time_columns = named or find_time_columns(cells, ignored, options.get("time_format"))
         _drop_timeless(cells)
-        index = read_time(cells, report.time_columns, options.get("date_order"))
+        index = read_time(cells, report.time_columns, options)
         report.left_out |= dict.fromkeys(report.time_columns, "it is the time")
-        numbers = read_numbers(cells, options, padded_are_labels=False)
+        numbers = read_numbers(cells, options, is_series=True)
         report.left_out = {name: why for name, why in report.left_out.items() if name not in report.time_columns}
         if not numbers:
             reasons = "".join(f"; {name!r}: {why}" for name, why in list(report.left_out.items())[:10])
@@ -79,7 +80,7 @@ def _merge_duplicates(frame: pd.DataFrame, cells: Cells, how: Duplicates | None)
     groups = frame.groupby(level=0)
     differing = (groups.max() > groups.min()).any(axis=1)
     conflicts = repeated & frame.index.isin(differing.index[differing])
-    if how is None and conflicts.sum() > max(1, _FEW * len(frame)) and not _is_clock_change(frame.index[conflicts]):
+    if how is None and conflicts.sum() > max(1, _FEW * len(frame)):
         row = int(conflicts.argmax())
         raise ValueError(
             f"{conflicts.sum():,} rows repeat the time of another with other values, such as {frame.index[row]} on "
@@ -92,12 +93,6 @@ def _merge_duplicates(frame: pd.DataFrame, cells: Cells, how: Duplicates | None)
     if how == "sum":
         return groups.sum(min_count=1)
     return groups.agg(how) if how else groups.first().mask(differing, groups.mean(), axis=0)
-
-
-def _is_clock_change(times: pd.Index) -> bool:
-    """Whether the times fill one hour of the night, once each."""
-    times = pd.DatetimeIndex(times)
-    return times.is_unique and times.max() - times.min() < pd.Timedelta(hours=1) and 1 <= times.min().hour <= 3
 
 
 def _remedy(index: pd.Index, cells: Cells) -> str:

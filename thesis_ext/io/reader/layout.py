@@ -9,9 +9,9 @@ from enum import Enum
 from itertools import pairwise
 from typing import Any
 
-from thesis_ext.io.numbers import is_missing, shape_of, spelling_of
 from thesis_ext.io.options import option
-from thesis_ext.io.stamps import is_clock, is_stamp
+from thesis_ext.io.reader.numbers import is_missing, shape_of, spelling_of
+from thesis_ext.io.reader.stamps import is_clock, is_stamp
 
 ONE_COLUMN = "\x1f"  # A separator that no file uses.
 _SEPARATORS = ("\t", ";", "|", ",", " ", ONE_COLUMN)
@@ -119,7 +119,7 @@ def find_layout(rows: list[list[str]], header: int | None, headless: bool) -> La
 def _value_columns(rows: list[list[str]]) -> dict[int, Kind]:
     kinds = [[kind_of(cell) for cell in row] for row in rows if not is_comment(row)]
     kinds = [row for row in kinds if Kind.NUMBER in row or Kind.TIME in row]
-    columns = {}
+    columns: dict[int, Kind] = {}
     for column in range(max(map(len, kinds), default=0)):
         cells = [row[column] for row in kinds if column < len(row)]
         # Later rows go first so that they win a tie: they are less likely to be a preamble.

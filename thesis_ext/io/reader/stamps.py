@@ -5,6 +5,7 @@ A stamp is split into its date and its clock. A column has few distinct ones of 
 
 import datetime as dt
 import re
+import warnings
 from contextlib import suppress
 from functools import lru_cache
 from typing import get_args
@@ -13,8 +14,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from thesis_ext.io.numbers import Texts
 from thesis_ext.io.options import DateOrder, option
+from thesis_ext.io.reader.numbers import Texts
 
 _MONTHS = (
     "january januar jänner janvier enero gennaio janeiro januari",
@@ -31,21 +32,9 @@ _MONTHS = (
     "december dezember décembre decembre diciembre dicembre dezembro",
 )
 # Hours from UTC, for zones that are named in pairs, for winter and summer.
-_ZONES = {
-    "z": 0,
-    "utc": 0,
-    "gmt": 0,
-    "wet": 0,
-    "west": 1,
-    "cet": 1,
-    "cest": 2,
-    "mez": 1,
-    "mesz": 2,
-    "eet": 2,
-    "eest": 3,
-}
-_ZONES |= {"bst": 1, "est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
-_ZONES |= {"aest": 10, "aedt": 11, "nzst": 12, "nzdt": 13}
+_ZONES = {"z": 0, "utc": 0, "gmt": 0, "bst": 1, "wet": 0, "west": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2}
+_ZONES |= {"eet": 2, "eest": 3, "aest": 10, "aedt": 11, "nzst": 12, "nzdt": 13}
+_ZONES |= {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
 _ORDER_NAMES = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
 _STAMP = re.compile(
     r"(\d{4}-\d\d-\d\d(?=[T _]|$)|\d{8}(?=[T :_]|(?:\d\d)*$)"
@@ -105,6 +94,14 @@ def is_clock(cell: str) -> bool:
 
 def read_stamps(cells: Texts, order: DateOrder | None, notes: list[str]) -> pd.DatetimeIndex:
     """Read a column of stamps; see docs/reading-tables.md. Raises StampError for a bad or ambiguous one."""
+    if re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:", cells[0]):
+        # pandas reads ISO times that have one offset or none. The rest, and every error, take the longer way.
+        with suppress(ValueError), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            if (
+                isinstance(index := pd.to_datetime(list(cells), format="ISO8601"), pd.DatetimeIndex)
+                and not index.hasnans
+            ):
+                return index.as_unit("us")
     parts = [split_stamp(cell) for cell in cells]
     date_of, dates = pd.factorize(np.array([part[0] for part in parts], dtype=object))
     clock_of, clocks = pd.factorize(np.array([part[1] for part in parts], dtype=object))
@@ -150,7 +147,12 @@ def _read_dates(
         best = min(readings, key=lambda name: np.isnat(readings[name]).sum())
         bad = np.isnat(readings[best]).argmax()
         misfit = f"is not {_ORDER_NAMES[best]}, as {'date_order (--date-order) says' if order else 'other rows are'}"
-        raise StampError(np.argmax(date_of == bad).item(), misfit if is_stamp(dates[bad]) else "is not a date")
+        unknown = "is not a date; correct it or, for an unusual spelling, pass time_format= (--time-format)"
+        raise StampError(np.argmax(date_of == bad).item(), misfit if is_stamp(dates[bad]) else unknown)
+    monthly = {name: days for name, days in fits.items() if _is_monthly(days)}
+    if len(monthly) == 1 < len(fits):
+        fits = monthly
+        notes.append("every date fits more than one order, but only one gives a row every month or quarter")
     (name, days), *others = fits.items()
     for other, rival in others:
         if (rival != days).any():
@@ -176,12 +178,22 @@ def _disorder(days: NDArray[np.datetime64]) -> tuple[bool, float]:
     return bool((steps > 0).any() and (steps < 0).any()), float(np.ptp(numbers)) if len(numbers) else 0.0
 
 
+def _is_monthly(days: NDArray[np.datetime64]) -> bool:
+    """Whether the dates keep one day of the month, for more than a year, and nearly always 1 to 6 months apart.
+
+    Read the other way round, such dates are a few days of one month of each year, which nobody records.
+    """
+    months = days.astype("datetime64[M]")
+    steps = np.diff(np.sort(months)).astype(np.int64)
+    return len(set(days - months)) == 1 and steps.sum() >= 12 and len(steps) >= 4 and bool(np.mean(steps <= 6) >= 0.9)
+
+
 def _check_short_years(dates: list[str], days: NDArray[np.datetime64]) -> None:
-    """Refuse Jan-01, Jan-02, ...: the number is a day, though Jan-01, Feb-01, ... would make it a year."""
+    """Refuse Jan-01, Jan-02, ...: the number is a day, though Jan-20, Feb-20, ... would make it a year."""
     numbers = [int(number) for date in dates for number in re.findall(r"\d+", date)]
     if len(numbers) == len(dates) > 1 and max(numbers) <= 31:
         years = days.astype("datetime64[Y]")
-        if np.mean(years[1:] != years[:-1]) > 0.6:
+        if np.mean(years[1:] != years[:-1]) > 0.6 or set(numbers) == {1}:
             raise StampError(0, "seems to have no year; write the dates in full")
 
 

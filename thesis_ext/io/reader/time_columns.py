@@ -1,24 +1,26 @@
 """Finding the columns that hold the time, and joining them into one axis."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import methodcaller
 
 import numpy as np
 import pandas as pd
 
-from thesis_ext.io.cells import Cells
 from thesis_ext.io.columns import listing, words_of
-from thesis_ext.io.layout import Kind, kind_of
-from thesis_ext.io.numbers import NumberColumn, Texts, is_missing
-from thesis_ext.io.options import DateOrder, option
-from thesis_ext.io.stamps import StampError, is_clock, is_stamp, month_number, read_stamps, split_stamp
+from thesis_ext.io.options import SeriesOptions, option
+from thesis_ext.io.reader.cells import Cells
+from thesis_ext.io.reader.counted_times import as_numbers, counted_time, is_numbered_period, spell_periods
+from thesis_ext.io.reader.layout import Kind, kind_of
+from thesis_ext.io.reader.numbers import Texts, sample_of
+from thesis_ext.io.reader.stamps import StampError, is_clock, is_stamp, month_number, read_stamps, split_stamp
 
 _TIME_NAME = re.compile(
     r"(?:.* )?(?:date|datetime|timestamp|datum|fecha|epoch|unix|unixtime|yyyymm\w*)(?: .*)?"
     r"|(?:(?:open|start|local|utc) )?(?:time|zeit|uhrzeit|hora|heure|period|data|ds|dt|ts)(?: (?:utc|local|stamp|m?s))?"
 )
+_PERIOD_NAME = re.compile(r"(?:\w+ )?(?:year|fy|season|quarter|qtr|week|period)|date")
 _PARTS = {
     "year": "year|yr|yy|yyyy|jahr|année|annee|año|ano|anno",
     "quarter": "quarter|qtr|quartal",
@@ -32,20 +34,28 @@ _PARTS = {
 }
 _PART_SPELLINGS = {"quarter": ("-Q", 1), "week": ("-W", 2), "day of year": ("-", 3), "month": ("-", 2), "day": ("-", 2)}
 _PART_SPELLINGS |= {"hour": (" ", 2), "minute": (":", 2), "second": (":", 2)}
-_DATE_PARTS = (["month", "day"], ["day of year"], ["week"], ["month"], ["quarter"], [])  # What may follow a year.
+_DATE_PARTS = (("month", "day"), ("day of year",), ("week",), ("month",), ("quarter",), ())  # What may follow a year.
 _PERIOD_DASH = re.compile(r"(?<=^\d\d:\d\d)[-–](?=\d\d?:\d\d$)|(?<=^\d:\d\d)[-–](?=\d\d?:\d\d$)")
-_EPOCH_UNITS = {1: "seconds", 10**3: "milliseconds", 10**6: "microseconds", 10**9: "nanoseconds"}
 
 
-def find_time_columns(cells: Cells, ignored: list[str]) -> list[str]:
+def find_time_columns(cells: Cells, ignored: list[str], time_format: str | None) -> list[str]:
     """The column of dates, or the parts of a date, and then any columns that add the time of day."""
     columns = {name: text for name, text in cells.columns.items() if name not in ignored}
+    if time_format:
+        fitting = (name for name, text in columns.items() if _formatted(sample_of(text), time_format).notna().any())
+        if found := next(fitting, None):
+            return [found]
+        raise ValueError(f"no column fits {option('time_format', time_format)}; name the columns with time= (--time)")
     parts = _parts(columns)
     written = [name for name, text in columns.items() if _mostly(_is_written_date, text)]
-    named = [
-        name for name in columns if _TIME_NAME.fullmatch(words_of(name)) or name in map(parts.get, ("month", "day"))
-    ]
+    named = [name for name in columns if _TIME_NAME.fullmatch(words_of(name)) or words_of(name) in ("month", "day")]
     dates = written or [name for name in named if _is_number_date(columns[name], name)]
+    if not dates and "year" not in parts:
+        dates = [
+            name
+            for name in columns
+            if _PERIOD_NAME.fullmatch(words_of(name)) and _mostly(is_numbered_period, columns[name])
+        ]
     if dates:
         # A date of printing is the same on every row; and of a date and a full stamp, the stamp tells rows apart.
         rank = {name: (np.all(columns[name] == columns[name][0]), name not in named) for name in dates}
@@ -59,7 +69,8 @@ def find_time_columns(cells: Cells, ignored: list[str]) -> list[str]:
         names = [name for name in list(columns)[:1] if _is_number_date(columns[name], None)]
     if not names:
         raise ValueError(
-            f"none of its columns ({listing(columns)}) was recognised as dates; if one is, name it with time= (--time)"
+            f"none of its columns ({listing(columns)}) was recognised as dates; if one is, name it with time= (--time) "
+            "and, if need be, give its time_format= (--time-format)"
         )
     return names + _clock_columns(columns, names, parts)
 
@@ -75,28 +86,34 @@ def numeric_time_columns(cells: Cells) -> list[str]:
     return names
 
 
-def read_time(cells: Cells, names: list[str], order: DateOrder | None) -> pd.DatetimeIndex:
+def read_time(cells: Cells, names: list[str], options: SeriesOptions) -> pd.DatetimeIndex:
     """The time of each row, from the columns that hold it. Raises ValueError for a bad or ambiguous cell."""
-    notes = cells.report.notes
-    if len(names) == 1 and (index := _counted_time(cells.columns[names[0]], notes)) is not None:
-        return index
-    columns = {name: cells.columns[name] for name in names}
-    stamps = _joined(columns)
-    if "year" in _parts(columns):
-        order = "ymd"
+    notes, columns = cells.report.notes, {name: cells.columns[name] for name in names}
+    stamps = columns[names[0]]
     try:
-        return read_stamps(stamps, order, notes)
+        if time_format := options.get("time_format"):
+            stamps = np.array([" ".join(map(str.strip, row)) for row in zip(*columns.values(), strict=True)], object)
+            if (index := _formatted(stamps, time_format)).hasnans:
+                raise StampError(int(index.isna().argmax()), "does not fit time_format (--time-format)")
+            return index
+        if len(names) > 1:
+            stamps = _joined(columns)
+        elif (periods := spell_periods(names[0], stamps, notes)) is not None:
+            stamps = periods
+        elif (counted := counted_time(stamps, notes)) is not None:
+            return counted
+        return read_stamps(stamps, "ymd" if "year" in _parts(columns) else options.get("date_order"), notes)
     except StampError as error:
         where = f"line {cells.lines[error.row]}, column {' + '.join(map(repr, names))}"
         raise ValueError(f"{where}: {stamps[error.row][:60]!r} {error}") from None
 
 
-def _sample(text: Texts) -> list[str]:
-    return [cell.strip() for cell in text[:: max(1, len(text) // 50)] if not is_missing(cell)]
+def _formatted(stamps: Iterable[str], time_format: str) -> pd.DatetimeIndex:
+    return pd.to_datetime(list(stamps), format=time_format, errors="coerce", utc="%z" in time_format)
 
 
 def _mostly(test: Callable[[str], object], text: Texts) -> bool:
-    sample = _sample(text)
+    sample = sample_of(text)
     return 2 * sum(bool(test(cell)) for cell in sample) > len(sample)
 
 
@@ -105,22 +122,15 @@ def _is_written_date(cell: str) -> bool:
 
 
 def _has_clock(text: Texts) -> bool:
-    return any(not re.fullmatch(r"[0:.]*Z?|12:[0:]+ ?AM", split_stamp(cell)[1]) for cell in _sample(text))
+    return any(not re.fullmatch(r"[0:.]*Z?|12:[0:]+ ?AM", split_stamp(cell)[1]) for cell in sample_of(text))
 
 
 def _is_distinct(columns: list[Texts]) -> bool:
     return len(set(zip(*columns, strict=True))) > 0.9 * len(columns[0])
 
 
-def _numbers(text: Texts) -> pd.Series | None:
-    if not _mostly(lambda cell: kind_of(cell) is Kind.NUMBER, text):
-        return None
-    column = NumberColumn(text)
-    return pd.Series(column.values(max(column.marks))).dropna() if column.marks and not column.is_text.any() else None
-
-
 def _is_sorted(text: Texts) -> bool:
-    numbers = _numbers(text)
+    numbers = as_numbers(text)
     return numbers is not None and (numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing)
 
 
@@ -128,46 +138,14 @@ def _is_number_date(text: Texts, name: str | None) -> bool:
     """Whether numbers are dates, such as 20240131 or Unix times. Without a name that says so they must be in order."""
     if not _mostly(lambda cell: kind_of(cell) is Kind.NUMBER, text):
         return False
-    sample = np.array(_sample(text), dtype=object)
+    sample = np.array(sample_of(text), dtype=object)
     if name is not None:
         serial = all(re.fullmatch(r"\d{5}(?:[.,]\d*)?", cell) for cell in sample)
         if serial and not re.search("dat|stamp|fecha", name, re.IGNORECASE):
             return False  # Seconds on a stopwatch look like a spreadsheet's day numbers.
-        return all(map(is_stamp, sample)) or _counted_time(sample, []) is not None
+        return all(map(is_stamp, sample)) or counted_time(sample, []) is not None
     is_unix = all(re.fullmatch(r"1\d{9}(?:\d{3})*(?:\.\d+)?", cell) for cell in sample)
     return (is_unix or all(cell.isdigit() and is_stamp(cell) for cell in sample)) and _is_sorted(text)
-
-
-def _counted_time(text: Texts, notes: list[str]) -> pd.DatetimeIndex | None:
-    """Times written as a count: since 1970, as a spreadsheet's days, or as years with a fraction."""
-    numbers = _numbers(text)
-    if numbers is None or len(numbers) < len(text):
-        return None
-    if all(cell.isdigit() and is_stamp(cell) and cell >= "18" for cell in _sample(text)):
-        return None
-    values = numbers.to_numpy()
-    if numbers.between(1000, 2200).all():
-        return _fractional_years(text, numbers, notes)
-    if numbers.between(10_000, 80_000).all():
-        notes.append("times are a spreadsheet's day numbers")
-        return pd.to_datetime(np.rint((values - 25569) * 86400).astype(np.int64), unit="s").as_unit("us")
-    for scale, unit in _EPOCH_UNITS.items():
-        if 1e8 * scale < values.max() < 5e9 * scale:
-            notes.append(f"times are Unix {unit}, read as UTC")
-            return pd.to_datetime(np.rint(values * (1e6 / scale)).astype(np.int64), unit="us", utc=True)
-    return None
-
-
-def _fractional_years(text: Texts, numbers: pd.Series, notes: list[str]) -> pd.DatetimeIndex | None:
-    """Years such as 1958.25, if they fall on months. 2020.01 to 2020.12 are years and months instead."""
-    if all(re.fullmatch(r"\d{4}\.(?:0[1-9]|1[0-2]?)", cell.strip()) for cell in text):
-        months = np.floor(numbers) * 12 + np.rint(numbers % 1 * 100) - 1
-    else:
-        months = np.floor(numbers * 12 + 0.1)
-        if not months.is_unique or np.ptp(numbers * 12 - months) > 0.2:
-            return None
-    notes.append("times are years with a fraction, read as months")
-    return pd.DatetimeIndex((months.to_numpy().astype(np.int64) - 1970 * 12).astype("datetime64[M]").astype("M8[us]"))
 
 
 def _parts(columns: dict[str, Texts]) -> dict[str, str]:
@@ -178,7 +156,15 @@ def _parts(columns: dict[str, Texts]) -> dict[str, str]:
         for part, pattern in _PARTS.items():
             if re.fullmatch(pattern, words) and _mostly(_is_part, text):
                 parts.setdefault("minute" if words == "mm" and "hour" in parts else part, name)
+    if "max" in map(words_of, columns) and words_of(parts.get("minute", "")) == "min":
+        del parts["minute"]
+    if "month" in parts and not _mostly(_is_month, columns[parts["month"]]):
+        del parts["month"]  # It may be millimetres, or a whole date such as 202401.
     return parts
+
+
+def _is_month(cell: str) -> bool:
+    return bool(re.fullmatch(r"0?[1-9]|1[0-2]", _bare_part(cell)) or month_number(cell))
 
 
 def _is_part(cell: str) -> bool:

@@ -7,9 +7,21 @@ from numpy.typing import NDArray
 
 # Numbers that are hardly ever a measurement, those that often are, and those that mostly are.
 _NINES = (999.9, 999.99, 9999.0, 9999.9, 9999.99, 99999.0, 99999.9, 999999.0, 9999999.0, 99999999.0)
-_RARE = (*(-n for n in _NINES), -999.0, -999.25, -99.9, -99.99, -6999.0, -7777.0, -7999.0, -8888.0, -32767.0, -32768.0)
+_RARE: tuple[float, ...] = (
+    *(-n for n in _NINES),
+    -999.0,
+    -999.25,
+    -99.9,
+    -99.99,
+    -6999.0,
+    -7999.0,
+    -9998.0,
+    -32767.0,
+    -32768.0,
+)
+_RARE += tuple(-1111.0 * digit for digit in range(1, 9))
 _COMMON = (*_NINES, 999.0, -200.0, -99.0, -888.0, -777.0, 32767.0, 65535.0, 2.0**31 - 1, -(2.0**31), 2.0**32 - 1)
-_ORDINARY = (-1.0, -9.0, -9.99, -100.0, -127.0, -1000.0, -10000.0, 99.0, 99.9, 99.99)
+_ORDINARY = (-1.0, -9.0, -9.99, -127.0, 99.0, 99.9, 99.99)
 _FILL = (1e20, -1e20, 1e30, -1e30, 9.96921e36, -9.96921e36, 9.9e37, -3.4028235e38)
 _CODES = np.array([*_RARE, *_COMMON, *_ORDINARY, *_FILL])
 
@@ -54,4 +66,5 @@ def _is_code(value: float, count: int, data: NDArray[np.float64], known: bool) -
         return bool(gap > 10 * np.abs(data).max() and (len(data) > 2 or abs(value) > 9000))
     if value in _ORDINARY:
         return bool(gap > 3 * spread and (count > 1 or only_negative))
-    return bool(gap > 2 * spread or (count > 2 and gap > 10 * spacing and (only_negative or gap > 0.1 * spread)))
+    far = gap > (spread if value < 0 else 2 * spread)  # Real peaks reach further than real troughs.
+    return bool(only_negative or far or (count > 2 and gap > max(10 * spacing, 0.1 * spread)))

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 Texts = NDArray[np.object_]
 
+_ACCOUNTING_ZERO = re.compile(r"\s*[$€£]\s*-\s*|\s*-\s*€\s*| -   ")  # As spreadsheets write 0 in that format.
 _MISSING = re.compile(
-    r"|[-–—?*_]+|\.{1,3}|:|#?n[/.]?[ad]\.?|[+-]?nan|nat|null|none|nil|missing|unknown|undefined|no data|not available"
-    r"|k\.\s?a\.|<na>|\(null\)|\\n|#(?:div/0|value|ref|num|null)!|#name\?|#nv|[+-]?inf(?:inity)?|[$€£]\s*-",
+    r"|[-–—?*_]+|\.{1,3}|:|#?n[/.]?[ad]\.?|[+-]?nan|nat|null|none|missing|unknown|unavailable|undefined"
+    r"|no data|not available|k\.\s?a\.|<na>|\(null\)|\\n|#(?:div/0|value|ref|num|null)!|#name\?|#nv"
+    r"|[+-]?inf(?:inity)?|[$€£]\s*-|-\s*€",
     re.IGNORECASE,
 )
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|CNY|INR)"
-_UNITS = r"[kMGmµ]?(?:Wh?|V|A|g|m|Pa|Hz|[lLsB])|cm|m[²³]|m/s|km/h|mph|hPa|m?bar|psi|pp[mb]|lbs?|ft|dB|[CFK]"
+_UNITS = r"[kMGmµ]?(?:Wh?|V|A|g|m|Pa|Hz|[lLs])|[kMG]B|cm|m[²³]|m/s|km/h|mph|hPa|m?bar|psi|pp[mb]|lbs?|ft|dB|[CF]"
 _NUMBER = re.compile(
     rf"'?(?P<open>\()?(?P<sign>[-+−–]?)\s*(?P<currency>{_CURRENCY}?)\s*(?P<inner>[-−(]?)"
     r"(?P<digits>[.,]?[0-9](?:[0-9.,'’_\s]*[0-9])?\.?)(?P<exponent>[eE][-+]?[0-9]+)?"
@@ -57,6 +59,11 @@ def is_missing(cell: str) -> bool:
     return _MISSING.fullmatch(cell.strip()) is not None
 
 
+def sample_of(cells: Texts) -> list[str]:
+    """Up to a hundred cells from all over a column, stripped, and without the missing ones."""
+    return [cell.strip() for cell in cells[:: max(1, len(cells) // 50)] if not is_missing(cell)]
+
+
 @lru_cache(maxsize=1 << 16)
 def spelling_of(shape: str) -> Spelling | None:
     """How a cell of this shape is a number, or None if it is not one."""
@@ -81,6 +88,8 @@ class NumberColumn:
         self._shape, shapes = pd.factorize(np.array(shape_of("\0".join(cells)).split("\0"), dtype=object))
         self._spellings = [spelling_of(shape) for shape in shapes]
         self.is_missing = self._per_cell([is_missing(shape) for shape in shapes])
+        self.has_infinity = any(is_missing(shape) and "inf" in shape.lower() for shape in shapes)
+        self._is_zero = self._per_cell([bool(_ACCOUNTING_ZERO.fullmatch(shape)) for shape in shapes])
         if missing_words:
             self.is_missing |= np.array([cell.strip().casefold() in missing_words for cell in cells], dtype=bool)
         self.is_number = self._per_cell([bool(spelling) for spelling in self._spellings]) & ~self.is_missing
@@ -111,7 +120,7 @@ class NumberColumn:
         cells = self.cells[self.is_number]
         if mark == "," or not all(spelling.plain for spelling in self.spellings):
             cells = _bare(cells, mark, self.units)
-        values = np.full(len(self.cells), np.nan)
+        values = np.where(self._is_zero, 0, np.nan)
         values[self.is_number] = cells.astype(float)
         negative = self._per_cell([bool(spelling and spelling.negative) for spelling in self._spellings])
         return np.where(np.isinf(values), np.nan, np.where(negative, -np.abs(values), values))

@@ -14,11 +14,20 @@ from numpy.typing import NDArray
 
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.columns import find_column, fold, listing
-from thesis_ext.io.layout import ONE_COLUMN, Kind, Layout, find_layout, find_separator, is_comment, kind_of, split_rows
-from thesis_ext.io.numbers import Texts, is_missing
 from thesis_ext.io.options import TableOptions
+from thesis_ext.io.reader.layout import (
+    ONE_COLUMN,
+    Kind,
+    Layout,
+    find_layout,
+    find_separator,
+    is_comment,
+    kind_of,
+    split_rows,
+)
+from thesis_ext.io.reader.numbers import Texts, is_missing
+from thesis_ext.io.reader.text_file import read_text
 from thesis_ext.io.report import Report
-from thesis_ext.io.text_file import read_text
 
 _SAMPLE_LINES = 400
 _FOOTER_ROWS = 50
@@ -75,6 +84,8 @@ def read_cells(path: StrPath, options: TableOptions, keep_empty_rows: bool) -> C
     With `keep_empty_rows`, a row of empty cells within a table of nothing but numbers is a row of missing values.
     """
     text, encoding = read_text(Path(path).expanduser(), options.get("encoding"))
+    if not text or text.isspace():
+        raise ValueError("it is empty")
     sample = _sample(text, options.get("header") or 0)
     separator = _given_separator(options.get("separator")) or find_separator(sample)
     padded = any(re.search(rf'{re.escape(separator)} +"[\w.$+-]', line) for line in sample)
@@ -146,12 +157,11 @@ def _body(rows: _Rows, layout: Layout, report: Report, keep_empty_rows: bool) ->
         body = np.union1d(body, np.array([row for row in empty if rows.widths[row] == width], dtype=np.intp))
         empty = [row for row in empty if rows.widths[row] != width]
     above = [row for row in range(layout.start) if row != layout.header and any(rows[row])]
-    skipped = {
-        "above the data": above,
-        "that are empty": empty,
-        "of remarks": remarks,
-        "that repeat the header": headers,
-    }
+    if above:
+        has_data = any(kind_of(rows[row][0]) is layout.kinds.get(0) and layout.is_data(rows[row]) for row in above)
+        messages = report.warnings if has_data else report.notes
+        messages.append(f"skipped lines above the data: {listing(rows.lines[above].tolist())}")
+    skipped = {"that are empty": empty, "of remarks": remarks, "that repeat the header": headers}
     report.notes += [f"skipped lines {what}: {listing(rows.lines[n].tolist())}" for what, n in skipped.items() if n]
     if footer:
         has_values = any(kind_of(cell) is Kind.NUMBER for row in footer for cell in rows[row])
@@ -183,7 +193,7 @@ def _is_cut_short(rows: _Rows, body: NDArray[np.intp]) -> bool:
 def _footer(rows: _Rows, body: NDArray[np.intp], layout: Layout) -> list[int]:
     """The last rows, if they are totals or prose."""
     footer: list[int] = []
-    width = np.median(rows.widths[body]) if len(body) else 0
+    width = float(np.median(rows.widths[body])) if len(body) else 0
     for row in body[::-1][:_FOOTER_ROWS].tolist():
         first, *others = (cell.strip() for cell in rows[row])
         apart = row > 0 and not any(rows[row - 1])
