@@ -38,6 +38,9 @@ TX_INLINE void for_each_panel(int width, Body body) {
   }
 }
 
+// Writes the transpose of a rows x columns matrix.
+void transpose(const float* from, int64_t from_stride, int rows, int columns, float* to, int64_t to_stride);
+
 // Packs the matrix whose element (k, j) is source[k * depth_stride + j * width_stride].
 PackedMatrix pack(const float* source, int depth, int width, int64_t depth_stride, int64_t width_stride, float* to);
 

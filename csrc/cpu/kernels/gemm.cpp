@@ -21,7 +21,36 @@ struct FloatPanel : Operands<float> {
   }
 };
 
+TX_INLINE void transpose_four_by_four(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad q[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) __builtin_memcpy(q + i, from + i * from_stride, sizeof(Quad));
+  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+  const Quad a = low(q[0], q[2]), b = low(q[1], q[3]), c = high(q[0], q[2]), d = high(q[1], q[3]);
+  const Quad columns[4] = {low(a, b), high(a, b), low(c, d), high(c, d)};
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) __builtin_memcpy(to + i * to_stride, columns + i, sizeof(Quad));
+}
+
 }  // namespace
+
+void transpose(const float* from, int64_t from_stride, int rows, int columns, float* to, int64_t to_stride) {
+  constexpr int kLine = 16;  // Taking this many rows together writes whole cache lines.
+  const int whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+  for (int first = 0; first < whole_rows; first += kLine) {
+    for (int j = 0; j < whole_columns; j += 4) {
+      for (int i = first; i < lesser(first + kLine, whole_rows); i += 4) {
+        transpose_four_by_four(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+      }
+    }
+  }
+  for (int i = 0; i < rows; ++i) {
+    for (int j = i < whole_rows ? whole_columns : 0; j < columns; ++j)
+      to[j * to_stride + i] = from[i * from_stride + j];
+  }
+}
 
 PackedMatrix pack(const float* source, int depth, int width, int64_t depth_stride, int64_t width_stride, float* to) {
   for_each_panel(width, [&](int column, int vecs) {
@@ -33,13 +62,9 @@ PackedMatrix pack(const float* source, int depth, int width, int64_t depth_strid
       for (int k = 0; k < depth; ++k) copy(panel + int64_t{k} * span, from + k * depth_stride, used);
       return;
     }
-    // A transpose: going through the depth in blocks keeps the lines being written in the first-level cache.
-    constexpr int kBlock = 32;
-    for (int first = 0; first < depth; first += kBlock) {
-      const int last = lesser(first + kBlock, depth);
-      for (int j = 0; j < used; ++j) {
-        for (int k = first; k < last; ++k) panel[int64_t{k} * span + j] = from[k * depth_stride + j * width_stride];
-      }
+    if (depth_stride == 1) return transpose(from, width_stride, used, depth, panel, span);
+    for (int k = 0; k < depth; ++k) {
+      for (int j = 0; j < used; ++j) panel[int64_t{k} * span + j] = from[k * depth_stride + j * width_stride];
     }
   });
   return {to, depth, width};
