@@ -41,7 +41,7 @@ class Shape(NamedTuple):
             for got, exact in zip(answer, _exact(self), strict=True)
         ]
         # A ReLU within rounding of its kink switches in float32, which moves a gradient by one step's share.
-        assert max(errors) < 5e-3
+        assert np.max(errors) < 5e-3
         return f"error {max(errors):.0e}"
 
 

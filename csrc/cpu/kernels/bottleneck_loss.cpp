@@ -23,13 +23,15 @@ struct Plan {
     const int hidden = greater(p.model.encoder.hidden, p.model.decoder.hidden);
     // A small tile keeps the tape in the cache, but weights that outgrow the cache must serve more rows for each read.
     int64_t most = hidden <= 128 ? kTileRows : hidden <= 256 ? 2 * kTileRows : 4 * kTileRows;
-    most =
-        greater(most, kChunkRows / p.steps / kTileRows * kTileRows);  // Short sequences fill a chunk by their number.
+    // Short sequences fill a chunk by their number.
+    most = greater(most, kChunkRows / p.steps / kTileRows * kTileRows);
     if (p.weight_grads) most = clamp<int64_t>(kTapeFloats / (p.steps * 20 * hidden), 1, most);
     workers = int(clamp<int64_t>(lesser(p.batch, p.batch * p.steps / kLeastRowsPerWorker), 1, p.threads));
     tiles = lesser(round_up<int64_t>(ceil_div(p.batch, most), workers), p.batch);
     sequences = tiles ? int(ceil_div(p.batch, tiles)) : 1;
-    chunk_steps = int(ceil_div(p.steps, ceil_div(p.steps, ceil_div<int64_t>(kChunkRows, sequences))));
+    // Every chunk reads and writes all the sums of weight gradients.
+    const int64_t rows = hidden <= 256 ? kChunkRows : 3 * kChunkRows;
+    chunk_steps = int(ceil_div(p.steps, ceil_div(p.steps, ceil_div<int64_t>(rows, sequences))));
   }
 };
 
@@ -106,21 +108,9 @@ class Worker {
     }
   }
 
-  void add(const Worker& other) {
-    nll_ += other.nll_;
-    kl_ += other.kl_;
-    if (!backward_) return;
-    encoder_sums_.add(other.encoder_sums_);
-    decoder_sums_.add(other.decoder_sums_);
-  }
-
-  void report(int64_t kept) const {
-    p_.report(nll_, kl_, kept);
-    if (!backward_) return;
-    float* flat = p_.weight_grads;
-    encoder_sums_.write(carve_like(p_.model.encoder, flat));
-    decoder_sums_.write(carve_like(p_.model.decoder, flat));
-  }
+  double nll() const { return nll_; }
+  double kl() const { return kl_; }
+  const WeightGrads& sums(bool of_decoder) const { return of_decoder ? decoder_sums_ : encoder_sums_; }
 
  private:
   void start_tile(int64_t tile) {
@@ -276,6 +266,15 @@ class Worker {
   WeightGrads encoder_sums_{}, decoder_sums_{};
 };
 
+// Calls `body(is decoder)` for both networks: side by side, if their weights are worth waking a thread for.
+template <class Body>
+void for_each_network(const Params& p, Body body) {
+  const int workers = p.threads > 1 && p.model.encoder.hidden > 96 ? 2 : 1;
+  for_each_worker(workers, [&](int worker) {
+    for (int network = worker; network < 2; network += workers) body(network == 1);
+  });
+}
+
 // The workspace: the packed networks, then each worker's state, then each worker's buffers.
 struct Job {
   Arena arena;
@@ -292,6 +291,23 @@ struct Job {
       if (workspace) __builtin_memcpy(static_cast<void*>(slots + i), &slot, sizeof slot);
     }
   }
+
+  void report(const Params& p, int64_t kept) const {
+    double nll = 0.0, kl = 0.0;
+    for (int i = 0; i < plan.workers; ++i) {
+      nll += slots[i].worker.nll();
+      kl += slots[i].worker.kl();
+    }
+    p.report(nll, kl, kept);
+    if (!p.weight_grads) return;
+    float* flat = p.weight_grads;
+    const GaussianLstm<float> grads[] = {carve_like(p.model.encoder, flat), carve_like(p.model.decoder, flat)};
+    for_each_network(p, [&](bool decoder) {
+      const WeightGrads& total = slots[0].worker.sums(decoder);
+      for (int i = 1; i < plan.workers; ++i) total.add(slots[i].worker.sums(decoder));
+      total.write(grads[decoder]);
+    });
+  }
 };
 
 }  // namespace
@@ -306,11 +322,10 @@ void bottleneck_loss<kIsa>(const Params& params, Interrupt& interrupt) {
   Job job(params, params.workspace);
   prefer_huge_pages(params.workspace, job.arena.bytes());
   const int64_t kept = count_kept(params);
-  job.networks.encoder.pack_weights();
-  job.networks.decoder.pack_weights();
+  for_each_network(params,
+                   [&](bool decoder) { (decoder ? job.networks.decoder : job.networks.encoder).pack_weights(); });
   for_each_worker(job.plan.workers, [&](int i) { job.slots[i].worker.run(i, kept, interrupt); });
-  for (int i = 1; i < job.plan.workers; ++i) job.slots[0].worker.add(job.slots[i].worker);
-  job.slots[0].worker.report(kept);
+  job.report(params, kept);
 }
 
 }  // namespace tx::cpu

@@ -79,9 +79,7 @@ void step_cells_back(const LstmTape tape, int sequences, int hidden, Rows from_h
 
 // to (rows, columns) = transpose(from)
 void write_transposed(Rows from, int rows, int columns, float* to) {
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int j = 0; j < columns; ++j) to[i * columns + j] = from[j][i];
-  }
+  transpose(from.data, from.stride, columns, rows, to, columns);
 }
 
 }  // namespace

@@ -210,6 +210,7 @@ template <>
 void bottleneck_predict<kIsa>(const Params& params, Interrupt& interrupt) {
   Arena arena(params.workspace);
   Job job(arena, params);
+  prefer_huge_pages(params.workspace, arena.bytes());
   job.encode(interrupt);
   job.decode(interrupt);
   job.merge();
