@@ -31,9 +31,10 @@ def test_the_simulated_series_is_learned_to_its_floor_and_the_run_resumes(tmp_pa
     assert len(lines) == 3 and all("reused" in line for line in lines)
 
 
-def test_the_simulated_mean_is_the_thesis_s_sum():
+def test_the_simulated_series_and_its_full_schedule_are_the_thesis_s():
     task, mean = simulated.simulate(0)
     assert mean[40] == pytest.approx(sum(0.8**k * task.x[40 - k, 0] for k in range(41)))
+    assert task.epochs(2000, 200) == beta_sweeps.Schedule(2000 * 40, 200, 0.001, falling=False)
 
 
 @pytest.mark.usefixtures("_hardly_training")

@@ -72,7 +72,7 @@ def test_bad_use_is_named_and_writes_nothing(line, message):
 
 
 def test_two_processes_train_as_well_as_one(monkeypatch):
-    squared_driver(700).rename_axis("time").to_csv("data.csv")
+    squared_driver(600).rename_axis("time").to_csv("data.csv")
     line = "data.csv --target y --horizon 1 --beta 0.01"
     forecast(f"{line} -o one")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))

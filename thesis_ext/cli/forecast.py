@@ -104,7 +104,11 @@ def _train(forecaster: "Forecaster", frame: "pd.DataFrame", say: Say) -> "Scores
     scores = forecaster.backtest_scores(frame)
     say(str(scores))
     say("\nFitting on all rows ...")
-    forecaster.fit(frame)
+    fit = forecaster.fit(frame).report_
+    for name, reason in fit["left_out"].items():
+        say(f"Left out {name!r}: {reason}.")
+    if fit["spikes_clipped"]:
+        say(f"Values of the target so extreme that they were clipped for training: {fit['spikes_clipped']:,}.")
     return scores
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from threadpoolctl import threadpool_limits
 
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
@@ -30,8 +31,7 @@ _LEAST_SCORED_ROWS = 4
 
 
 class Forecaster:
-    """Forecasts the next `horizon` values of one column, with intervals, from its past, the other numeric columns and
-    the calendar.
+    """Forecasts one column, with intervals, from its past, the other numeric columns and the calendar.
 
     A `CausalIB` corrects a blend of ridge regression and naive forecasts, as far as validation rows bear it out.
     Frames need times, in their index or in one column. Rows may come in any order, and have gaps and missing values.
@@ -181,7 +181,9 @@ class Forecaster:
             raise ValueError("with distributed=True, every process must be given the same frame")
         progress = self.progress and world.leads
         effort = Effort(self._betas(), self.max_steps, self.random_state, self.device, world, progress)
-        model, report = fit_model(history, self.horizon, self.level, effort)
+        # The ridge search makes many small calls to NumPy's and SciPy's BLAS, whose threads only hinder each other.
+        with threadpool_limits(1, "blas"):
+            model, report = fit_model(history, self.horizon, self.level, effort)
         if isinstance(self.beta, float) and (trial := report["trials"][0])["collapsed"]:
             raise ValueError(
                 f"β = {self.beta:g} collapses the code: it carries {trial['kl']:.3f} nats a step, so the network "
