@@ -127,6 +127,8 @@ def test_samples_in_any_container(pack, unpack):
         ({"tv": "probabilities", "noise": 1}, "not both"),
         ({"sample": lambda n, rng: rng.normal(size=(3, n))}, "must return 11 rows"),
         ({"method": "betting"}, "needs diameter"),
+        ({"learn": lambda S, rng: np.nan}, "outputs must be finite"),
+        ({"learn": lambda S, rng: object(), "noise": 1}, "outputs must be numbers"),
         ({"level": 95}, "such as 0.95"),
     ],
 )

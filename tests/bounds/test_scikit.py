@@ -120,6 +120,8 @@ def test_noisy_classifier_adds_the_stated_noise_to_the_fitted_model():
         (lambda: bounds.measure_estimator(SVC(), X, Y, 10, loss="log_loss"), "predict_proba"),
         (lambda: bounds.measure_estimator(SVC(), X, Y, 10, loss="hinge"), "not 'hinge'"),
         (lambda: bounds.measure_estimator(SVC(), X, Y[1:], 10), "inconsistent numbers"),
+        (lambda: bounds.measure_estimator(SVC(), X, np.r_[np.nan, Y[1:]], 5), "target for every row"),
+        (lambda: bounds.measure_estimator(SVC(), X, np.array(list("abc"))[Y], 9, loss="squared"), "must be numbers"),
         (lambda: bounds.measure_estimator(SVC(), X, Y, 76, replace=False), "2n = 152"),
         (lambda: bounds.measure_estimator(SVC(kernel="precomputed"), X @ X.T, Y, 10), "precomputed"),
         (lambda: bounds.swap_estimator(SVC(), X, Y, 10), "without noise"),

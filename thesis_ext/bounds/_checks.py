@@ -42,7 +42,10 @@ def count(name: str, value: Any) -> int:
 
 def finite(name: str, values: ArrayLike) -> Floats:
     """`values` as a float64 array of its own, without NaN or infinity."""
-    array = np.asarray(values, dtype=np.float64).copy()
+    try:
+        array = np.asarray(values, dtype=np.float64).copy()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers, in one array: {error}") from None
     if bad := np.count_nonzero(~np.isfinite(array)):
         raise ValueError(f"{name} must be finite, but {bad} of {array.size} values are NaN or infinite")
     return array

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
 from sklearn.utils import _safe_indexing, get_tags, indexable
 
-from thesis_ext.bounds._checks import Floats, count
+from thesis_ext.bounds._checks import Floats, count, finite
 
 Rows = NDArray[np.int64]
 PredictionLoss = Callable[[Any, Any], ArrayLike]
@@ -29,6 +30,9 @@ class Pool:
 
     def __init__(self, estimator: Any, X: Any, y: Any, n: int, replace: bool = True) -> None:
         self.estimator, self.n, self.replace = clone(estimator), count("n", n), replace
+        # A run that drew a missing target only for its test set would count it as a miss.
+        if missing := np.count_nonzero(pd.isna(np.asarray(y))):
+            raise ValueError(f"y must hold a target for every row, but lacks {missing:,}")
         self.X, self.y = indexable(X, np.asarray(y))
         if self.y.shape[1:] == (1,):
             self.y = self.y[:, 0]
@@ -84,7 +88,7 @@ class Pool:
             return loss(truth, predicted)
         if loss == "zero_one":
             return (truth != predicted).reshape(len(rows), -1).any(axis=1)
-        errors = np.abs(truth.astype(float) - predicted).reshape(len(rows), -1)
+        errors = np.abs(finite(f"y, for loss={loss!r},", truth) - predicted).reshape(len(rows), -1)
         return (errors**2 if loss == "squared" else errors).sum(axis=1)
 
     def _log_loss(self, rows: Rows, model: Any) -> Floats:

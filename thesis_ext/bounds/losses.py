@@ -47,7 +47,8 @@ class Losses:
     def gap(self, level: float = 0.95, *, method: Method | None = None) -> Estimate:
         """The mean test loss minus the mean training loss, with a two-sided interval.
 
-        With a `loss_range` the interval is certified, by "betting" unless `method` says otherwise.
+        With a `loss_range` the interval is certified, by "betting" unless `method` says otherwise. A run's gap lies
+        in the middle of its range, not at an end, and there Hoeffding's interval is about four times as wide.
         """
         method = choose_method(method, "betting", "loss_range", self.loss_range is not None)
         gaps, risk, width = (self.test - self.train).mean(axis=1), risk_of(level) / 2, self._width()

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.pipeline import Pipeline
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -33,6 +34,8 @@ class NoisyLinearClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[mis
     def fit(self, X: Any, y: Any) -> Self:
         """Fit a clone of `estimator`, and keep only its classes and noisy weights."""
         noise = number("noise", self.noise)
+        if isinstance(self.estimator, Pipeline):
+            raise ValueError("a Pipeline is not a linear classifier: its fitted steps would get no noise")
         X, y = validate_data(self, X, y, accept_sparse="csr")
         fitted = clone(self.estimator).fit(X, y)
         if not all(hasattr(fitted, name) for name in ("coef_", "intercept_", "classes_")):

@@ -102,7 +102,7 @@ def swap_bound(
 
 def gaussian_variation(first: Any, second: Any, noise: float) -> float:
     """The total variation between N(first, noise²·Id) and N(second, noise²·Id), for noise > 0."""
-    difference = _difference(_checks.finite("the outputs", first), _checks.finite("the outputs", second))
+    difference = _difference(*(_checks.finite("learn's outputs", output) for output in (first, second)))
     return math.erf(float(np.linalg.norm(difference)) / (2 * math.sqrt(2) * noise))
 
 
@@ -122,6 +122,8 @@ def _variation(noise: float | None, tv: Distance | str | None) -> Distance:
 
 def _differ(first: Any, second: Any) -> bool:
     if np.isscalar(first) or hasattr(first, "__array__"):
+        if np.asarray(first).dtype.kind == "f":
+            first, second = (_checks.finite("learn's outputs", output) for output in (first, second))
         return not np.array_equal(first, second)
     return joblib.hash(first) != joblib.hash(second)
 
