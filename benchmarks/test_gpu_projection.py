@@ -4,6 +4,7 @@ With `--backends=shim` they run on the CPU at toy sizes, which only rehearses th
 """
 
 import copy
+from dataclasses import dataclass
 from functools import cache
 
 import pytest
@@ -23,30 +24,49 @@ def backend(request):
     return request.param
 
 
+@dataclass(frozen=True)
+class Bench:
+    """Times one contender, which the test's parameter `runner` names."""
+
+    benchmark: object
+    device: torch.device
+
+    @property
+    def toy(self):
+        return self.device.type == "cpu"
+
+    def rows(self, batch):
+        return 3 if self.toy else batch
+
+    def prepare(self, function, graph, inputs):
+        """The function's answer, and what to time: the function itself, or the replay of its graph."""
+        answer = function()
+        if not graph:
+            return answer, function
+        answer, replay = capture(function, self.device, inputs)
+        replay()
+        return answer, replay
+
+    def time(self, function, case, *, ours, target, quality):
+        """`ours` marks the contender that the others are compared with, which should be `target` times faster."""
+
+        def finished():
+            function()
+            if not self.toy:
+                torch.cuda.synchronize()
+
+        contender = self.benchmark.params["runner"].replace("ours", "thesis-ext").replace("_", " ")
+        self.benchmark.group = f"GPU: {case}"
+        self.benchmark.extra_info.update(
+            contender=contender, ours=ours, target=target, quality=quality, scale=1.0, peak_mb=None
+        )
+        self.benchmark.pedantic(finished, rounds=1 if self.toy else 9, warmup_rounds=0 if self.toy else 2)
+
+
 @pytest.fixture
-def measure_on_device(measure, benchmark, device):
-    """Like `measure`, for a function that returns distances; "graph" in the contender's name replays it as one.
-
-    `target` is the speed-up over this contender that the plain layer should reach on an H100.
-    """
-
-    def run(case, contender, function, check, inputs, target=None):
-        replay = None
-        with torch.no_grad():
-            if "graph" in contender:
-                function()
-                captured, replay = capture(function, device, inputs)
-
-            def finished():
-                distances = function() if replay is None else replay() or captured
-                if device.type == "cuda":
-                    torch.cuda.synchronize()
-                return distances
-
-            benchmark.extra_info["target"] = target
-            measure(f"GPU: {case}", contender, finished, lambda distances: check(distances.mean().item()))
-
-    return run
+def bench(benchmark, device):
+    with torch.no_grad():
+        yield Bench(benchmark, device)
 
 
 def strokes(count, seed):
@@ -91,30 +111,27 @@ def normal(*shape, device):
 
 
 @pytest.mark.parametrize("batch", [100, 1000, 10_000])
-@pytest.mark.parametrize("contender", ["thesis-ext", "thesis-ext, graph", "tuned Adam, graph"])
-def test_default_solver(measure_on_device, device, batch, contender):
-    toy, ours = device.type == "cpu", contender.startswith("thesis-ext")
-    if toy and batch != 1000:
+@pytest.mark.parametrize("runner", ["ours", "ours_graph", "tuned_adam_graph"])
+def test_default_solver(bench, batch, runner):
+    if bench.toy and batch != 1000:
         pytest.skip("one size is rehearsal enough")
-    layer = copy.deepcopy(_trained(toy)).requires_grad_(False).to(device)
-    x = strokes(3 if toy else batch, 1).to(device)
-    init = normal(4 * len(x), THESIS[0], device=device)
+    layer = copy.deepcopy(_trained(bench.toy)).requires_grad_(False).to(bench.device)
+    x = strokes(bench.rows(batch), 1).to(bench.device)
+    init = normal(4 * len(x), THESIS[0], device=bench.device)
 
     def tuned_adam():
         return adam(layer.decoder, x.repeat_interleave(4, dim=0), init, 100, 0.3).view(-1, 4).amin(1)
 
-    def check(distance):
-        if not ours:
-            return f"distance {distance:.4f}"
+    peer = not runner.startswith("ours")
+    distances, timed = bench.prepare(tuned_adam if peer else lambda: layer.solve(x).distance, "graph" in runner, [x])
+    quality = f"distance {distances.mean():.4f}"
+    if not peer:
         result = layer.solve(x)
         assert result.fused
-        assert distance <= (1.1 if toy else 1.005) * tuned_adam().mean()
-        counts = result.evaluations
-        return f"distance {distance:.4f}, {counts.float().mean():.1f} evaluations, at most {counts.max()}"
-
-    function = (lambda: layer.solve(x).distance) if ours else tuned_adam
-    target = 15 if batch >= 1000 and not ours else None
-    measure_on_device(f"thesis decoder, batch {batch:,}", contender, function, check, [x], target)
+        assert distances.mean() <= (1.1 if bench.toy else 1.005) * tuned_adam().mean()
+        quality += f", {result.evaluations.float().mean():.1f} evaluations, at most {result.evaluations.max()}"
+    target = 15 if peer and batch >= 1000 else None
+    bench.time(timed, f"thesis decoder, batch {batch:,}", ours=runner == "ours", target=target, quality=quality)
 
 
 @pytest.mark.parametrize(
@@ -126,22 +143,20 @@ def test_default_solver(measure_on_device, device, batch, contender):
     ],
     ids=["1-75-75-75-2", "8-128-128-64", "thesis"],
 )
-@pytest.mark.parametrize("contender", ["thesis-ext", "eager", "graph"])
-def test_adam_solver(measure_on_device, device, sizes, targets, contender):
-    decoder = make_decoder(sizes, "tanh", sigmoid_output=sizes == THESIS).requires_grad_(False).to(device)
-    rows, steps, rate = (3, 5, 0.05) if device.type == "cpu" else (1000, 100, 0.05)
-    init = normal(rows, sizes[0], device=device)
-    x = decoder(init.flip(0)) + normal(rows, sizes[-1], device=device) / 10
+@pytest.mark.parametrize("runner", ["ours", "eager", "graph"])
+def test_adam_solver(bench, sizes, targets, runner):
+    decoder = make_decoder(sizes, "tanh", sigmoid_output=sizes == THESIS).requires_grad_(False).to(bench.device)
+    rows, steps, rate = bench.rows(1000), 5 if bench.toy else 100, 0.05
+    init = normal(rows, sizes[0], device=bench.device)
+    x = decoder(init.flip(0)) + normal(rows, sizes[-1], device=bench.device) / 10
     layer = tx.ManifoldProjection(decoder, solver=tx.AdamSolver([(steps, rate)]))
     result = layer.solve(x, init=init)
     assert result.fused
 
     def function():
-        return layer.solve(x, init=init).distance if contender == "thesis-ext" else adam(decoder, x, init, steps, rate)
+        return layer.solve(x, init=init).distance if runner == "ours" else adam(decoder, x, init, steps, rate)
 
-    def check(distance):
-        assert distance == pytest.approx(result.distance.mean().item(), rel=5e-3)
-        return f"distance {distance:.4f}"
-
-    case = f"100 Adam steps on {'-'.join(map(str, sizes))}, batch 1,000"
-    measure_on_device(case, contender, function, check, [x, init], targets.get(contender))
+    distances, timed = bench.prepare(function, runner == "graph", [x, init])
+    assert distances.mean().item() == pytest.approx(result.distance.mean().item(), rel=5e-3)
+    case, quality = f"100 Adam steps on {'-'.join(map(str, sizes))}, batch 1,000", f"distance {distances.mean():.4f}"
+    bench.time(timed, case, ours=runner == "ours", target=targets.get(runner), quality=quality)

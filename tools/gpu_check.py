@@ -118,7 +118,7 @@ def compare(benchmarks: list[dict[str, Any]]) -> list[dict[str, Any]]:
         {"case": case["group"], "milliseconds": 1000 * case["stats"]["median"], **case["extra_info"]}
         for case in benchmarks
     ]
-    ours = {case["case"]: case["milliseconds"] for case in cases if case["contender"] == "thesis-ext"}
+    ours = {case["case"]: case["milliseconds"] for case in cases if case["ours"]}
     for case in cases:
         if not case["contender"].startswith("thesis-ext") and case["case"] in ours:
             case["speedup"] = case["milliseconds"] / ours[case["case"]]
