@@ -36,11 +36,8 @@ class Elsewhere(torch.Tensor):
         return self.inner.tolist()
 
     def __deepcopy__(self, memo):
-        return (
-            torch.nn.Parameter(self.detach().clone(), self.requires_grad)
-            if isinstance(self, torch.nn.Parameter)
-            else self.clone()
-        )
+        copy = self.detach().clone()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
     def __repr__(self):
         return f"Elsewhere({self.inner})"

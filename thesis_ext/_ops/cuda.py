@@ -109,21 +109,21 @@ def launch(kernel: str, device: torch.device, fields: dict[str, Any]) -> None:
 def _diagnose(device: torch.device, index: int) -> str | None:
     module = runtime.module
     if torch.version.hip:
-        return "its GPU kernels need an NVIDIA GPU, and this PyTorch is for ROCm"
+        return "the kernels need an NVIDIA GPU, and this PyTorch is for ROCm"
     if module is None:
-        return f"it was built without CUDA; put nvcc 12 or later on PATH, set THESIS_EXT_CUDA=1 and {_REINSTALL}"
+        return f"the package was built without CUDA; put nvcc 12+ on PATH, set THESIS_EXT_CUDA=1 and {_REINSTALL}"
     error = module.probe(index)
     if error in _OLD_DRIVER:
         return (
-            f"the NVIDIA driver is too old for CUDA {module.toolkit}, which built its kernels; update the driver, or "
+            f"the NVIDIA driver is too old for CUDA {module.toolkit}, which built the kernels; update the driver, or "
             f"put an nvcc no newer than the CUDA version that nvidia-smi shows on PATH and {_REINSTALL}"
         )
     if error in _NOT_BUILT_FOR:
         major, minor = runtime.capability(device)
         if (major, minor) < (7, 5):
-            return f"its kernels need compute capability 7.5 or later, and this GPU has {major}.{minor}"
+            return f"the kernels need compute capability 7.5 or later, and this GPU has {major}.{minor}"
         return (
-            f"its kernels were built for '{module.architectures}', and this GPU is sm_{major}{minor}; "
+            f"the kernels were built for '{module.architectures}', and this GPU is sm_{major}{minor}; "
             f"set TORCH_CUDA_ARCH_LIST={major}.{minor} and {_REINSTALL}"
         )
-    return f"loading its kernels failed with {error}; check the driver with nvidia-smi" if error else None
+    return f"loading the kernels failed with {error}; check the driver with nvidia-smi" if error else None
