@@ -14,7 +14,7 @@ void bind_cpu(py::module_& m, const char* name, Params (*parse)(const py::dict&)
     Params params = parse(fields);
     const py::object workspace = allocate(bytes(params));
     read(workspace.attr("data_ptr")(), params.workspace);
-    run_interruptibly(kernel, params);
+    run_interruptibly([&](cpu::Interrupt& interrupt) { kernel(params, interrupt); });
   });
 }
 

@@ -7,16 +7,16 @@
 
 namespace tx::bindings {
 
-// Calls `kernel(params, interrupt)`. If a handler raises, as Ctrl-C's does, the kernel stops and so does the caller.
-template <class Params>
-void run_interruptibly(void (*kernel)(const Params&, cpu::Interrupt&), const Params& params) {
+// Calls `kernel(interrupt)`. If a handler raises, as Ctrl-C's does, the kernel stops and so does the caller.
+template <class Kernel>
+void run_interruptibly(Kernel kernel) {
   cpu::Interrupt interrupt([] {
     pybind11::gil_scoped_acquire gil;
     return PyErr_CheckSignals() != 0;
   });
   {
     pybind11::gil_scoped_release no_gil;
-    kernel(params, interrupt);
+    kernel(interrupt);
   }
   if (interrupt.stopped()) throw pybind11::error_already_set();
 }

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <string>
 
+#include "bindings/interruptible.h"
 #include "cpu/projection.h"
 
 namespace tx::bindings {
@@ -14,19 +15,29 @@ void bind_step(py::module_& m, const std::string& name) {
   bind_kernel(m, ("state_size_" + name).c_str(), +[](const Solver& solver) { return solver.state_size(); });
 }
 
+// `allocate(bytes)` returns the workspace as a tensor.
+template <class Params>
+void bind_launch(py::module_& m, const char* name, int64_t (*kernel)(const Params&, cpu::Launch)) {
+  m.def(name, [kernel](const py::dict& fields, int threads, const py::function& allocate) {
+    ProjectionReader reader(fields);
+    const Params params = reader.get<Params>();
+    const py::object tensor = allocate(kernel(params, {threads, nullptr}));
+    void* workspace;
+    read(tensor.attr("data_ptr")(), workspace);
+    run_interruptibly([&](cpu::Interrupt& interrupt) { kernel(params, {threads, workspace, &interrupt}); });
+  });
+}
+
 }  // namespace
 
 void bind_projection(py::module_& m) {
-  py::class_<cpu::Launch>(m, "Launch", py::module_local()).def(py::init([](int threads, uintptr_t workspace) {
-    return cpu::Launch{threads, reinterpret_cast<void*>(workspace)};
-  }));
   bind_kernel(m, "packed_mlp_size", TX_DISPATCH(packed_mlp_size));
   bind_kernel(m, "pack_mlp", TX_DISPATCH(pack_mlp));
   bind_kernel(m, "quantize_mlp", TX_DISPATCH(quantize_mlp));
-  bind_kernel(m, "decode", TX_DISPATCH(decode));
-  bind_kernel(m, "nearest", TX_DISPATCH(nearest));
-  bind_kernel(m, "solve_adam", TX_DISPATCH(solve_adam));
-  bind_kernel(m, "solve_quasi_newton", TX_DISPATCH(solve_quasi_newton));
+  bind_launch(m, "decode", TX_DISPATCH(decode));
+  bind_launch(m, "nearest", TX_DISPATCH(nearest));
+  bind_launch(m, "solve_adam", TX_DISPATCH(solve_adam));
+  bind_launch(m, "solve_quasi_newton", TX_DISPATCH(solve_quasi_newton));
   bind_step<float, Adam<float>>(m, "adam_float32");
   bind_step<double, Adam<double>>(m, "adam_float64");
   bind_step<float, QuasiNewton<float>>(m, "quasi_newton_float32");

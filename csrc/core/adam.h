@@ -41,7 +41,7 @@ struct Adam {
     if (!is_finite(value)) return {Status::kNotFinite, step + 1, value};
     if (step == steps) {
       // Adam has no stopping rule. It counts as converged if its last step left the value as it was.
-      const bool settled = magnitude(value - before.last_value) <= T(1e-5) * value + T(1e-8) * before.size;
+      const bool settled = magnitude(value - before.last_value) <= T(1e-5) * value + T(1e-13) * before.size;
       return {settled ? Status::kConverged : Status::kOutOfSteps, step + 1, value};
     }
     const T rate = schedule[3 * step], unbias = schedule[3 * step + 1], keep = schedule[3 * step + 2];

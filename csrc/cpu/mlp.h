@@ -75,7 +75,17 @@ TX_INLINE int tile_rows(int64_t rows, int workers) {
   return static_cast<int>(ceil_div(share, ceil_div<int64_t>(share, 48)));
 }
 
-// Runs `Worker(params, rows per tile, arena).run(tickets)` on each thread, over `jobs` jobs.
+// One worker's access to the jobs of a launch.
+struct Jobs {
+  Tickets& tickets;
+  Interrupt* interrupt;
+  int worker;
+
+  TX_INLINE int64_t take(int64_t count) const { return tickets.take(count); }
+  TX_INLINE bool are_cancelled() const { return interrupt && interrupt->poll(worker); }
+};
+
+// Runs `Worker(params, rows per tile, arena).run(Jobs)` on each thread, over `jobs` jobs.
 template <class Worker, class Params>
 TX_INLINE int64_t launch_workers(const Params& params, int64_t jobs, Launch launch) {
   if (jobs == 0) return 0;
@@ -86,7 +96,7 @@ TX_INLINE int64_t launch_workers(const Params& params, int64_t jobs, Launch laun
     Tickets tickets;
     for_each_worker(workers, [&](int worker) {
       Arena arena(static_cast<char*>(launch.workspace) + worker * counter.bytes());
-      Worker(params, rows, arena).run(tickets);
+      Worker(params, rows, arena).run(Jobs{tickets, launch.interrupt, worker});
     });
   }
   return workers * counter.bytes();

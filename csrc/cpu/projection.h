@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/projection.h"
+#include "cpu/interrupt.h"
 #include "cpu/isa.h"
 
 namespace tx::cpu {
@@ -10,6 +11,7 @@ namespace tx::cpu {
 struct Launch {
   int threads;
   void* workspace;
+  Interrupt* interrupt = nullptr;
 };
 
 template <Isa>

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import thesis_ext as tx
-from tests.projection.decoders import ACTIVATIONS, Unfused, convolutional, linear, mlp, near, normal
+from tests.projection.decoders import ACTIVATIONS, Formula, Unfused, convolutional, linear, mlp, near, normal
 
 SMOOTH = [name for name in ACTIVATIONS if "relu" not in name]
 
@@ -116,3 +116,56 @@ def test_results_may_be_changed_in_place_but_weights_may_not(path):
     nn.init.zeros_(decoder[0].weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         points.sum().backward()
+
+
+def test_an_ill_conditioned_jacobian_in_float32(path):
+    decoder = mlp(4, 20)
+    decoder[0].weight.data[0] *= 1000
+    weight = decoder[0].weight.double()
+    jacobian = torch.autograd.functional.jacobian(tx.ManifoldProjection(path(decoder)), near(decoder, 1, 4)[0][0])
+    assert_close(jacobian, (weight @ weight.pinverse()).float(), atol=2e-3, rtol=0)
+
+
+def test_a_direction_that_the_decoder_ignores():
+    sphere = Formula(lambda *t: nn.functional.normalize(torch.stack(t), dim=0).unbind())
+    layer, x = tx.ManifoldProjection(sphere, 3, solver=tx.QuasiNewtonSolver(tol=1e-3)), torch.tensor([1.0, -2.0, 0.5])
+    exact = torch.autograd.functional.jacobian(lambda x: x / x.norm(), x)
+    assert_close(torch.autograd.functional.jacobian(layer, x), exact, atol=0.02, rtol=0)
+
+
+def test_batch_norm_may_run_in_training_mode_before_the_backward_pass(path):
+    decoder = nn.Sequential(nn.Linear(2, 7), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, 5))
+    x = near(decoder.eval(), 3, 2)[0].requires_grad_()
+    loss, inputs = tx.ManifoldProjection(path(decoder.train()))(x).square().sum(), [x, *decoder.parameters()]
+    before = torch.autograd.grad(loss, inputs, retain_graph=True)
+    decoder(5 * normal(9, 2))
+    assert_close(torch.autograd.grad(loss, inputs), before)
+
+
+def test_a_conditioning_tensor_gets_its_gradient():
+    class Conditional(nn.Linear):
+        def forward(self, t):
+            return super().forward(t) + self.shift
+
+    decoder, encoder, x = Conditional(1, 3), nn.Linear(2, 3), normal(4, 3).requires_grad_()
+    decoder.shift = encoder(normal(2)) + decoder.bias
+    tx.ManifoldProjection(decoder).solve(x).distance.sum().backward()
+    assert_close(encoder.bias.grad, -x.grad.sum(0))
+    assert_close(decoder.bias.grad, -2 * x.grad.sum(0))
+
+
+def test_gradients_through_attention():
+    attention = nn.TransformerEncoderLayer(4, 2, 8, activation="gelu", batch_first=True)
+    decoder = nn.Sequential(nn.Linear(2, 12), nn.Unflatten(1, (3, 4)), attention).double().eval()
+    check_by_finite_differences(tx.ManifoldProjection(decoder), near(decoder, 2, 2, noise=0.01)[0])
+
+
+def test_what_cannot_be_differentiated_says_so():
+    decoder, x = mlp(2, 8, 3), normal(4, 3).requires_grad_()
+    (gradient,) = torch.autograd.grad(tx.ManifoldProjection(decoder).solve(x).distance.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        gradient.square().sum().backward()
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.vmap(tx.ManifoldProjection(decoder))(x)
+    with pytest.raises(RuntimeError, match="gradient='identity'"):
+        tx.ManifoldProjection(decoder.append(nn.Hardsigmoid()))(x).sum().backward()

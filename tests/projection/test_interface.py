@@ -2,8 +2,10 @@
 
 import math
 import multiprocessing
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,3 +135,11 @@ def test_bad_input_is_named(path, arguments, error, message):
 def test_bad_options_are_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make(mlp(2, 9, 6))
+
+
+def test_ctrl_c_stops_a_solve_that_would_take_hours():
+    layer, x = tx.ManifoldProjection(mlp(3, 500, 500, 9), solver=tx.AdamSolver([(10**6, 0.1)])), normal(500, 9)
+    layer(x[:0])
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        layer(x)

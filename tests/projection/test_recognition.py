@@ -157,6 +157,7 @@ def test_torchscript():
     ("decoder", "message"),
     [
         (Written(lambda m, t: m.out(functional.dropout(m.first(t)))), "random"),
+        (Written(lambda m, t: 300 + m.out(m.first(t)) + torch.rand(len(t), 8)), "random"),
         (Written(lambda m, t: m.out(m.first(t - t.mean(0)))), "rest of the batch"),
         (Written(lambda m, t: m.out(m.first(t)).detach()), "differentiable"),
         (Written(lambda m, t: (m.out(m.first(t)), t)), "got tuple"),
@@ -166,3 +167,30 @@ def test_torchscript():
 def test_a_module_that_has_no_manifold_is_refused(decoder, message):
     with pytest.raises(ValueError, match=message):
         tx.ManifoldProjection(decoder)(normal(2, 8))
+
+
+def test_a_modules_own_train_method_decides_what_eval_mode_is():
+    class Merging(nn.Sequential):
+        def train(self, mode=True):
+            if mode != self.training:
+                self[0].weight.data += -1 if mode else 1
+            return super().train(mode)
+
+    decoder = Merging(*mlp(3, 6, 8))
+    before = decoder[0].weight.clone()
+    check(decoder, fused=True).points.sum().backward()
+    assert decoder.training and torch.equal(decoder[0].weight, before)
+    assert decoder[0].weight.grad.any()
+
+
+def test_batch_norm_behind_a_closure_is_refused_untouched():
+    norm = nn.BatchNorm1d(6)
+    with pytest.raises(ValueError, match=r"\.eval\(\)"):
+        tx.ManifoldProjection(Written(lambda m, t: m.out(norm(m.first(t)))))(normal(2, 8))
+    assert not norm.running_mean.any()
+
+
+def test_a_decoder_that_squeezes_its_input():
+    decoder = Written(lambda m, t: m.out(m.first(t.squeeze()).sin()).flatten(1))
+    x, _ = near(decoder, 9, 3, noise=0)
+    assert tx.ManifoldProjection(decoder).solve(x).distance.max() < 1e-3

@@ -186,3 +186,41 @@ def test_the_search_in_integers_loses_nothing(case):
     assert result.converged.all()
     assert_close(result.points, decoder(result.latents), atol=1e-5, rtol=0)
     assert_close(result.objective, exact.objective.float(), atol=1e-8, rtol=3e-3)
+
+
+def test_outputs_in_very_different_units(path):
+    decoder = mlp(4, 64, 13)
+    decoder[0].weight.data *= 3
+    units = torch.logspace(3, -1, 13) ** torch.linspace(1, 0.5, 13)
+    decoder[2].weight.data *= units[:, None]
+    x, _ = near(decoder, 60, 4, noise=0)
+    errors = (tx.ManifoldProjection(path(decoder))(x) - x).abs() / x.std(0)
+    assert (errors.amax(1) < 0.02).float().mean() >= 0.95
+
+
+@pytest.mark.parametrize("case", ["two outputs dwarf the rest", "condition 10,000"])
+def test_an_ill_conditioned_decoder_does_not_stop_early(path, case):
+    decoder = mlp(6, 784)
+    if case == "condition 10,000":
+        decoder[0].weight.data = decoder[0].weight * torch.logspace(2, -2, 6) @ torch.linalg.qr(normal(6, 6)).Q
+    else:
+        decoder[0].weight.data[:2] *= 1000
+    x, _ = near(decoder, 20, 6, noise=0.01)
+    weight, bias = (parameter.double() for parameter in decoder.parameters())
+    exact = (torch.linalg.lstsq(weight, (x - bias).T).solution.T @ weight.T + bias - x).norm(dim=1)
+    assert_close(tx.ManifoldProjection(path(decoder)).solve(x).distance, exact.float(), atol=0, rtol=5e-3)
+
+
+def test_a_decoder_is_asked_only_for_latents_that_it_accepts():
+    def spread(t):
+        return [torch.distributions.Normal(0, t).entropy(), t]
+
+    x = torch.stack(spread(torch.tensor(0.7)))
+    assert_close(tx.ManifoldProjection(Formula(spread), 1, bounds=(0.5, 1.5))(x), x)
+    assert_close(tx.ManifoldProjection(Formula(lambda t: spread(t.tanh().mul(t).div(9).neg().exp())), 1)(x), x)
+
+
+def test_wide_outputs():
+    decoder = mlp(3, 16, 5000)
+    x, latents = near(decoder, 4, 3, noise=0)
+    assert_close(tx.ManifoldProjection(decoder).solve(x).latents, latents, atol=1e-3, rtol=0)

@@ -65,10 +65,8 @@ class Mlp(NamedTuple):
             raise ValueError(f"the packed weights are not those of an MLP of sizes {self.sizes}")
         if cuda.is_gpu(self.packed.device):
             cuda.launch(kernel, self.packed.device, fields)
-            return
-        run, threads = getattr(native, kernel), torch.get_num_threads()
-        scratch = workspace(run(fields, native.Launch(threads, 0)))
-        run(fields, native.Launch(threads, scratch.data_ptr()))
+        else:
+            getattr(native, kernel)(fields, torch.get_num_threads(), workspace)
 
     def rows(self, name: str, tensor: Tensor, *shape: int) -> Tensor:
         return checked(name, tensor, shape, torch.float32, self.packed.device)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thesis_ext.projection.eval_view import HALF_DTYPES, eval_view
+from thesis_ext.projection.eval_view import HALF_DTYPES, EvalView
+from thesis_ext.projection.recognition import begins_with_linear
+from thesis_ext.projection.settings import Bounds
 from thesis_ext.projection.solvers import require_count
 
 MAX_LATENT_SIZE = 2**24
@@ -29,24 +31,15 @@ def resolve_latent_shape(
 
 
 def _first_linear_width(decoder: nn.Module) -> int:
-    """Layers need not be registered in the order in which they run, so each Linear's width is tried in turn.
-
-    The narrowest goes first, because a decoder that begins with `t.view(-1, width)` also accepts any multiple.
-    """
+    """Layers need not be registered in the order in which they run, so each Linear's width is tried in turn."""
     with torch.inference_mode(False), torch.no_grad():
-        view = eval_view(decoder)
-        linears = {m.in_features: m.weight for m in view.modules() if isinstance(m, nn.Linear)}
-        cause = None
-        for width, weight in sorted(linears.items(), key=lambda item: item[0]):
-            try:
-                view(weight.new_zeros(2, width))
-            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-                cause = cause or error
-            else:
+        view = EvalView(decoder).module
+        for width, weight in {m.in_features: m.weight for m in view.modules() if isinstance(m, nn.Linear)}.items():
+            if begins_with_linear(view, weight.new_zeros(2, width)):
                 return width
     raise ValueError(
         "expected a decoder that begins with a Linear; for any other, give latent_shape, the shape of one latent"
-    ) from cause
+    )
 
 
 def checked_anchors(anchors: Tensor, latent_shape: tuple[int, ...]) -> Tensor:
@@ -59,7 +52,7 @@ def checked_anchors(anchors: Tensor, latent_shape: tuple[int, ...]) -> Tensor:
         return anchors.detach().to(torch.promote_types(anchors.dtype, torch.float32), copy=True).contiguous()
 
 
-def flat_bounds(bounds: Any, latent_shape: tuple[int, ...]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def flat_bounds(bounds: Any, latent_shape: tuple[int, ...]) -> Bounds:
     """(low, high) as two flat tuples. Each may be a number, an array that fits a latent, or None for no limit."""
     try:
         low, high = (

@@ -1,6 +1,8 @@
 """The user's decoder as it is at one call."""
 
+import itertools
 import operator
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from thesis_ext._ops import cuda
 from thesis_ext._ops.mlp import gpu_obstacle, layer_sizes
 from thesis_ext.projection.engines import FlatDecoder
-from thesis_ext.projection.eval_view import eval_view
+from thesis_ext.projection.eval_view import EvalView
 from thesis_ext.projection.folding import dense_layers
 from thesis_ext.projection.recognition import NotAnMlpError, Trace, has_global_hooks, trace_mlp
 
@@ -24,13 +26,20 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 class DecoderView:
     """The decoder in eval mode, with its dtype, its device and, if it is an MLP, its trace."""
 
-    def __init__(self, decoder: nn.Module, latent_shape: tuple[int, ...], like: Tensor) -> None:
-        """A decoder that holds no tensors takes its dtype and device from `like`."""
-        module = eval_view(decoder)
+    def __init__(
+        self,
+        decoder: nn.Module,
+        latent_shape: tuple[int, ...],
+        like: Tensor,
+        replacements: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        """A decoder with no parameters or buffers takes its dtype and device from `like`. See also `EvalView`."""
+        view = EvalView(decoder, replacements)
+        module, self.tensors, self.sources = view.module, view.tensors, view.sources
         self.flat = FlatDecoder(module, latent_shape)
-        self.parameters = list(module.parameters())
-        self.tensors = [*self.parameters, *module.buffers()]
-        first = next((tensor for tensor in self.tensors if tensor.is_floating_point()), like)
+        self.buffers = list(module.buffers())
+        registered = itertools.chain(module.parameters(), self.buffers)
+        first = next((tensor for tensor in registered if tensor.is_floating_point()), like)
         self.dtype = torch.float64 if first.dtype == torch.float64 else torch.float32
         self.device = first.device
         self.trace: Trace | None = None

@@ -23,7 +23,8 @@ class Answer(NamedTuple):
     statuses: Tensor
 
 
-def _has_room(method: Method) -> bool:
+def has_room(method: Method) -> bool:
+    """Whether the budget allows for more than one plain run."""
     return method.name == "quasi_newton" and method.max_evaluations >= _AMPLE_BUDGET
 
 
@@ -32,12 +33,12 @@ def default_starts(method: Method, dim: int, has_anchors: bool) -> int:
 
     A second anchor helps while the sample is dense, and the linear guess once it is sparse.
     """
-    return 1 + (dim < 16) + (dim >= GUESS_FROM_DIM) if _has_room(method) and not has_anchors else 1
+    return 1 + (dim < 16) + (dim >= GUESS_FROM_DIM) if has_room(method) and not has_anchors else 1
 
 
 def may_approximate(method: Method) -> bool:
     """Whether the tolerance is loose enough for `Engine.approximate` to reach it on most rows."""
-    return _has_room(method) and method.tolerance >= 1e-4
+    return has_room(method) and method.tolerance >= 1e-4
 
 
 @dataclass(frozen=True)

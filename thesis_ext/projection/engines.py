@@ -3,8 +3,7 @@
 Both take flat latents (rows, dim) and flat targets (rows, outputs), with NaN where a cell is not observed.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -17,9 +16,9 @@ from thesis_ext._ops.mlp import Mlp
 from thesis_ext._ops.solve import RUNNING, Method, Solution
 
 _CHUNK_BYTES = 32 * 2**20
-_CHUNK_FLOPS_PER_THREAD = 2e10  # A fraction of a second; Ctrl-C is noticed between chunks.
-_USUAL_EVALUATIONS = 30
-_GPU_THREADS, _GPU_MEMORY = 400, 32  # A GPU's speed in CPU threads, roughly, and its larger allowance of memory.
+_GPU_MEMORY = 32  # A GPU's allowance of working memory, in multiples of the CPU's.
+_GPU_CHUNK_FLOPS = 8e12  # A fraction of a second: on a GPU, Ctrl-C is noticed only between chunks.
+_GPU_FULL = 4800  # Jobs enough to fill a large GPU.
 
 
 class Engine(Protocol):
@@ -58,15 +57,13 @@ class FusedEngine:
         return None if quantized is None else FusedEngine(self.mlp, quantized)
 
     def chunk_jobs(self, method: Method) -> int:
-        evaluations = method.max_evaluations
-        if method.name != "adam":
-            evaluations = min(evaluations, _USUAL_EVALUATIONS)
-        on_gpu, sizes = cuda.is_gpu(self.mlp.packed.device), self.mlp.sizes
-        threads = _GPU_THREADS if on_gpu else torch.get_num_threads()
-        by_time = int(_CHUNK_FLOPS_PER_THREAD / (evaluations * (2 * self.mlp.packed.numel() + 10_000)))
-        by_memory = _CHUNK_BYTES * (_GPU_MEMORY if on_gpu else 1) // (16 * (sizes[0] + sizes[-1] + 4))
-        # Fewer than a dozen rows a thread would spend their time waiting for the weights.
-        return max(12 * threads, min(by_time * threads, by_memory))
+        row_bytes = 16 * (self.mlp.sizes[0] + self.mlp.sizes[-1] + 4)
+        if not cuda.is_gpu(self.mlp.packed.device):
+            # Fewer than a dozen rows a thread would spend their time waiting for the weights.
+            return max(12 * torch.get_num_threads(), _CHUNK_BYTES // row_bytes)
+        evaluations = method.max_evaluations if method.name == "adam" else min(method.max_evaluations, 30)
+        by_time = int(_GPU_CHUNK_FLOPS / (evaluations * (2 * self.mlp.packed.numel() + 10_000)))
+        return max(_GPU_FULL, min(by_time, _CHUNK_BYTES * _GPU_MEMORY // row_bytes))
 
 
 class FlatDecoder:
@@ -81,7 +78,13 @@ class FlatDecoder:
         return self.module(latents.reshape(-1, *self.latent_shape).clone())
 
     def __call__(self, latents: Tensor) -> Tensor:
-        return self.shaped(latents).reshape(len(latents), -1)
+        try:
+            return self.shaped(latents).reshape(len(latents), -1)
+        except (RuntimeError, IndexError):
+            if len(latents) != 1:
+                raise
+        # The solver's last job runs alone, and a decoder that squeezes its input loses a batch of one.
+        return self(latents.expand(2, -1))[:1]
 
     def rows_per_pass(self, latent: Tensor) -> int:
         """How many rows' autograd graphs fit the working memory, judging by what one more copy of `latent` adds."""
@@ -116,10 +119,11 @@ def _steps_between_looks(method: Method) -> int:
 
 
 class AutogradEngine:
-    def __init__(self, decoder: FlatDecoder, outputs: int, rows_per_pass: int) -> None:
-        self.decoder = decoder
-        self.outputs = outputs
-        self.rows_per_pass = rows_per_pass
+    def __init__(self, decoder: Callable[[Tensor], Tensor], dim: int, outputs: int, rows_per_pass: int) -> None:
+        self.decoder, self.dim, self.outputs, self.rows_per_pass = decoder, dim, outputs, rows_per_pass
+
+    def weighted(self, weights: Tensor) -> "AutogradEngine":
+        return AutogradEngine(lambda t: self.decoder(t) * weights, self.dim, self.outputs, self.rows_per_pass)
 
     def decode(self, latents: Tensor) -> Tensor:
         return torch.cat([self.decoder(part) for part in latents.split(self.rows_per_pass)])
@@ -161,5 +165,4 @@ class AutogradEngine:
         return torch.linalg.vecdot(residual, residual) / 2, gradients
 
     def chunk_jobs(self, method: Method) -> int:
-        dim = math.prod(self.decoder.latent_shape)
-        return max(self.rows_per_pass, _CHUNK_BYTES // (8 * (2 * self.outputs + method.state_size(dim))))
+        return max(self.rows_per_pass, _CHUNK_BYTES // (8 * (2 * self.outputs + method.state_size(self.dim))))

@@ -1,6 +1,7 @@
 """Solving with the objective's Hessian in the latent, for the implicit gradient. Each row has a Hessian of its own."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +15,21 @@ DIRECT_LIMIT = 64  # Wider latents use conjugate gradients, and never form the H
 _BLOCK_CELLS = 2**19  # Tangents of this many cells stay in a CPU's cache.
 
 
-def mlp_hessians(layers: Sequence[Dense], latents: Tensor, targets: Tensor) -> Tensor:
-    """The exact Hessians of ½‖x − f(t)‖², (rows, dim, dim), from one backward pass and one pass of `dim` tangents.
+class Hessians(NamedTuple):
+    """Hessians of ½‖x − f(t)‖², (rows, dim, dim), as the sum of two parts."""
+
+    products: Tensor  # Those of the output's Jacobian, from `gram`.
+    bending: Tensor  # The rest, which is only as accurate as the decoder's dtype.
+
+
+def gram(tangents: Tensor, weights: Tensor) -> Tensor:
+    """Jᵀ diag(weights) J for tangents Jᵀ. It squares J's condition number, so it is formed in float64."""
+    tangents, weights = (t.cpu().double() if t.is_mps else t.double() for t in (tangents, weights))
+    return (tangents * weights[:, None]) @ tangents.mT
+
+
+def mlp_hessians(layers: Sequence[Dense], latents: Tensor, targets: Tensor) -> Hessians:
+    """The exact Hessians, from one backward pass and one pass of `dim` tangents.
 
     All curvature enters at the activations, so the Hessian is Σ Aᵀ diag(c) A over the layers, where A is the Jacobian
     of a layer's pre-activations and c its second derivatives times the gradient that reaches it.
@@ -39,31 +53,39 @@ def mlp_hessians(layers: Sequence[Dense], latents: Tensor, targets: Tensor) -> T
         if index:
             gradient = (gradient * slopes[index]) @ layers[index].weight
     gauss_newton = slopes[-1].square() * ~targets.isnan()
-    curvatures[-1] = gauss_newton if curvatures[-1] is None else gauss_newton + curvatures[-1]
+    last = gauss_newton if curvatures[-1] is None else gauss_newton + curvatures[-1]
+    curvatures[-1] = None
 
     rows, dim = latents.shape
-    hessians = latents.new_zeros(rows, dim, dim)
+    products, bending = [], latents.new_zeros(rows, dim, dim)
     size = max(1, _BLOCK_CELLS // (dim * max(len(layer.bias) for layer in layers))) if latents.is_cpu else rows
     for first in range(0, rows, size):
         block = slice(first, first + size)
-        tangents = layers[0].weight.T.contiguous().expand(len(hessians[block]), -1, -1)
+        tangents = layers[0].weight.T.contiguous().expand(len(bending[block]), -1, -1)
         for index, curvature in enumerate(curvatures):
             if index:
                 tangents = functional.linear(tangents * slopes[index - 1][block, None], layers[index].weight)
             if curvature is not None:
-                hessians[block].baddbmm_(tangents * curvature[block, None], tangents.mT)
-    return hessians
+                bending[block].baddbmm_(tangents * curvature[block, None], tangents.mT)
+        products.append(gram(tangents, last[block]))
+    return Hessians(torch.cat(products), bending)
 
 
-def solve_directly(hessians: Tensor, right: Tensor, free: Tensor) -> Tensor:
-    """H⁺ right over the `free` coordinates, and zero elsewhere."""
-    hessians = (hessians * (free[:, None] & free[:, :, None])).nan_to_num(0.0, 0.0, 0.0)
+def solve_directly(hessians: Hessians, prior: float, right: Tensor, free: Tensor) -> Tensor:
+    """(H + prior·I)⁺ right over the `free` coordinates, and zero elsewhere."""
+    products, eps = hessians.products, torch.finfo(right.dtype).eps
+    bending, free, vectors = (t.to(products.device).double() for t in (hessians.bending, free, right))
+    total = (products + bending + (prior * free).diag_embed()).nan_to_num(0.0, 0.0, 0.0)
     # With a unit diagonal, what counts as singular does not depend on the latent's units.
-    diagonal = hessians.diagonal(dim1=1, dim2=2).abs()
-    units = diagonal.rsqrt().where(diagonal > torch.finfo(right.dtype).eps ** 2 * diagonal.amax(1, keepdim=True), 0)
-    balanced = hessians * units[:, None] * units[:, :, None]
-    inverse = torch.linalg.pinv(balanced, rtol=30 * torch.finfo(right.dtype).eps, hermitian=True)
-    return units * (inverse @ (units * right)[..., None])[..., 0]
+    diagonal = total.diagonal(dim1=1, dim2=2).abs()
+    units = free * diagonal.rsqrt().where(diagonal > eps**2 * diagonal.amax(1, keepdim=True), 0)
+    balance = units[:, None] * units[:, :, None]
+    values, axes = torch.linalg.eigh(total * balance)
+    # Negative curvature goes too: a minimum has none, so it is a flat direction that inexact convergence tilted.
+    noise = max((30 * eps) ** 2, 1e-14) * values[:, -1] + 30 * eps * torch.linalg.matrix_norm(bending * balance)
+    inverses = values.reciprocal().where(values > noise[:, None], 0)
+    along = inverses * torch.einsum("rij,ri->rj", axes, units * vectors)
+    return (units * torch.einsum("rij,rj->ri", axes, along)).to(right.dtype).to(right.device)
 
 
 def solve_iteratively(multiply: Callable[[Tensor], Tensor], right: Tensor, free: Tensor) -> Tensor:

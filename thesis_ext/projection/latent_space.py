@@ -15,6 +15,7 @@ Decode = Callable[[Tensor], Tensor]
 _DENSE_METRIC_LIMIT = 512  # Wider latents get a scalar metric, and no scale per axis.
 _OCTAVES = 24  # Scales from 2⁻²⁴ to 2²⁴ are tried.
 _RAYS = 4
+_MOST_OUTPUTS = 2048
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Scale:
 
 def find_scale(decode: Decode, space: LatentSpace) -> Scale:
     """The range of latent scales over which the decoder does something new."""
+    decode = _thinned(decode, space)
     scale = _climb(decode, space, torch.ones_like(space.centre()[0]))
     if not 1 < space.dim <= _DENSE_METRIC_LIMIT:
         return scale
@@ -68,10 +70,17 @@ def find_scale(decode: Decode, space: LatentSpace) -> Scale:
 
 
 def _climb(decode: Decode, space: LatentSpace, axes: Tensor) -> Scale:
-    """Follow a few rays out from the centre, doubling the radius at each rung."""
+    try:
+        return _climb_to(_OCTAVES, decode, space, axes)
+    except (ValueError, AssertionError):  # Decoders that validate their intermediate values refuse vast latents.
+        return _climb_to(2, decode, space, axes)
+
+
+def _climb_to(top: int, decode: Decode, space: LatentSpace, axes: Tensor) -> Scale:
+    """Follow a few rays out from the centre, doubling the radius at each rung, up to 2^top."""
     centre, rays = space.centre(), space.normal(_RAYS // 2, space.generator()) * axes
     rays = torch.cat([rays, -rays]) / rays.div(axes).square().mean().sqrt()
-    radii = 2.0 ** torch.arange(-_OCTAVES - 1, _OCTAVES + 1, dtype=space.dtype, device=space.device)
+    radii = 2.0 ** torch.arange(-_OCTAVES - 1, top + 1, dtype=space.dtype, device=space.device)
     points = decode(space.confine(torch.cat([centre, (centre + radii[:, None, None] * rays).flatten(0, 1)])))
     offsets = (points[1:] - points[0]).view(len(radii), -1)
     lengths = offsets.norm(dim=1)
@@ -114,27 +123,45 @@ def find_metric(decode: Decode, space: LatentSpace, typical: Tensor, spread: Ten
     Starting L-BFGS from it is what removes the learning rate. A matrix for each point would cost dim / 2 evaluations,
     and saves about two.
     """
+    decode, typical = _thinned(decode, space), typical[: max(4, 128 // space.dim)]
     if space.dim > _DENSE_METRIC_LIMIT:
         moved = space.confine(typical + spread / 16 * space.normal(len(typical), space.generator()))
         gain = (decode(moved) - decode(typical)).norm(dim=1) / (moved - typical).norm(dim=1)
         return (1 / (gain.nanmedian().square() + prior)).nan_to_num(1.0, posinf=1.0)
     # The work is done in units of the spread, where the entries are of similar size.
-    jacobians = _jacobian(decode, space, typical, spread / 16)
-    products = (jacobians @ jacobians.mT).to("cpu", torch.float64).nan_to_num(0.0, 0.0, 0.0)
+    jacobians = _jacobian(decode, space, typical, spread / 16).to("cpu", torch.float64)
+    products = (jacobians @ jacobians.mT).nan_to_num(0.0, 0.0, 0.0)
     spread = spread.to("cpu", torch.float64)
     traces = products.diagonal(dim1=1, dim2=2).sum(1)
     live = traces > 0
     if not live.any():
         return spread.square().diag().to(space.device, space.dtype)
     mean = (products[live] / traces[live, None, None]).mean(0) * traces[live].median() * 16**2
-    damping = 1e-3 * mean.diagonal() + 1e-6 * mean.diagonal().mean() + prior * spread.square()
+    damping = 1e-5 * mean.diagonal() + 1e-8 * mean.diagonal().mean() + prior * spread.square()
     inverse = torch.linalg.inv(mean + damping.diag()) * spread * spread[:, None]
     return ((inverse + inverse.T) / 2).to(space.device, space.dtype).contiguous()
 
 
-def metric_samples(space: LatentSpace) -> int:
-    """How many latents `find_metric` should be given."""
-    return min(16, max(4, 128 // space.dim))
+def find_balance(decode: Decode, typical: Tensor) -> Tensor | None:
+    """Weights that shrink the widest outputs to the level of the rest, or None if none is ten times that level.
+
+    The level is that of the narrowest among the outputs, three for each latent dimension, that vary most.
+    """
+    deviations = decode(typical).std(0).nan_to_num(0.0, 0.0)
+    widest = deviations[deviations > 0].sort(descending=True).values[: 3 * typical.shape[1]]
+    if len(widest) == 0 or widest[0] < 10 * widest[-1]:
+        return None
+    return widest[-1] / deviations.clamp(min=widest[-1])
+
+
+def _thinned(decode: Decode, space: LatentSpace) -> Decode:
+    """`decode` on a fair sample of wide outputs, scaled to keep distances, so that memory does not grow with them."""
+    outputs = decode(space.centre()).shape[1]
+    if outputs <= _MOST_OUTPUTS:
+        return decode
+    kept = torch.randperm(outputs, generator=space.generator(), device="cpu")[:_MOST_OUTPUTS].to(space.device)
+    gain, rows = math.sqrt(outputs / _MOST_OUTPUTS), max(2, 2**22 // outputs)
+    return lambda latents: torch.cat([gain * decode(block)[:, kept] for block in latents.split(rows)])
 
 
 def _jacobian(decode: Decode, space: LatentSpace, latents: Tensor, steps: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from thesis_ext.projection.cache import Cache
 from thesis_ext.projection.decoder_view import DecoderView, full_precision
 from thesis_ext.projection.gradients import attach_gradients
 from thesis_ext.projection.manifold import Manifold
-from thesis_ext.projection.projector import Projector, Settings
+from thesis_ext.projection.projector import Projector
 from thesis_ext.projection.result import Projection
+from thesis_ext.projection.settings import Settings
 from thesis_ext.projection.solvers import QuasiNewtonSolver, Solver, require_count, require_non_negative
 
 
@@ -89,6 +90,8 @@ class ManifoldProjection(nn.Module):
 
     def _solve(self, x: Tensor, mask: Tensor | None, init: Tensor | None) -> Projection:
         x, settings = arguments.require_tensor("x", x), self._settings()
+        if torch.func.debug_unwrap(x) is not x:
+            raise RuntimeError("the layer does not support torch.func's transforms; use torch.autograd, and batches")
         differentiable = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(differentiable), full_precision(x.device):
             view = self._view

@@ -1,17 +1,19 @@
 """Choosing the engine for a decoder, and noticing when the decoder has changed."""
 
+import copy
 import math
 
 import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops.mlp import pack_mlp
+from thesis_ext._ops.mlp import Activation, pack_mlp
 from thesis_ext.projection.cache import Cache
 from thesis_ext.projection.decoder_view import DecoderView
 from thesis_ext.projection.engines import AutogradEngine, Engine, FlatDecoder, FusedEngine
 from thesis_ext.projection.folding import dense_layers
-from thesis_ext.projection.recognition import Trace
+from thesis_ext.projection.recognition import Operation, Trace
+from thesis_ext.projection.settings import Bounds, Settings
 
 
 class Manifold:
@@ -19,8 +21,9 @@ class Manifold:
 
     engine: Engine
     output_shape: tuple[int, ...]
+    _is_weighted = False
 
-    def __init__(self, view: DecoderView, cache: Cache, settings: object, anchors: Tensor | None) -> None:
+    def __init__(self, view: DecoderView, cache: Cache, settings: Settings, anchors: Tensor | None) -> None:
         self.view = view
         self.fused = view.obstacle is None
         self.capturing = cuda.is_capturing(view.device)
@@ -30,8 +33,24 @@ class Manifold:
         elif self.capturing:
             raise RuntimeError(f"a CUDA graph can only capture a fused decoder, and this is not one: {view.obstacle}")
         else:
-            self._prepare_autograd(cache, settings, extra)
+            self._prepare_autograd(cache, settings, extra, settings.bounds)
         self.outputs = math.prod(self.output_shape)
+
+    def weighted(self, weights: Tensor) -> "Manifold | None":
+        """The manifold with each output multiplied by its weight; None if it cannot be run on the same path."""
+        trace, engine = self.view.trace, self.engine
+        if self._is_weighted or (
+            self.fused and trace is not None and isinstance(trace.operations[-1].kind, Activation)
+        ):
+            return None
+        other = copy.copy(self)
+        other._is_weighted, other.cache = True, self.cache.get("weighted", lambda: Cache(device=self.view.device))
+        if isinstance(engine, AutogradEngine):
+            other.engine = engine.weighted(weights)
+        elif trace is not None:
+            operations = [*trace.operations, Operation("norm", (0 * weights, torch.ones_like(weights), weights, None))]
+            other.engine = other.cache.get("engine", lambda: FusedEngine(pack_mlp(dense_layers(operations))))
+        return other
 
     def _prepare_fused(self, trace: Trace, cache: Cache, settings: object, extra: list[Tensor]) -> None:
         operations, self.output_shape = trace
@@ -45,13 +64,14 @@ class Manifold:
         # A graph packs the weights itself, so each replay projects onto the decoder as it then is.
         self.engine = pack() if self.capturing else self.cache.get("engine", pack)
 
-    def _prepare_autograd(self, cache: Cache, settings: object, extra: list[Tensor]) -> None:
+    def _prepare_autograd(self, cache: Cache, settings: object, extra: list[Tensor], bounds: Bounds | None) -> None:
         """Sums of the weights stand in for a copy of a large model; decoded probes show any change to its code."""
         view, dim = self.view, math.prod(self.view.flat.latent_shape)
         latents = torch.arange(1, 3 * dim + 1, dtype=view.dtype, device=view.device).square().sin().view(3, dim)
+        latents = latents if bounds is None else latents.clamp(*latents.new_tensor(bounds))
         try:
             probes = view.flat.shaped(latents)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             expected = f"{view.dtype} latents of shape {view.flat.latent_shape} on {view.device}"
             raise ValueError(f"expected the decoder to accept {expected}, but it raised: {error}") from error
         if not isinstance(probes, Tensor) or probes.shape[:1] != (3,) or probes.dtype != view.dtype:
@@ -65,19 +85,19 @@ class Manifold:
             self.cache = self.cache.successor(self.cache.settings, self.cache.tensors, view.device)
             self.cache.get("probes", lambda: _repeatable(view.flat, latents, probes))
         rows = self.cache.get("rows_per_pass", lambda: view.flat.rows_per_pass(latents[0]))
-        self.engine = AutogradEngine(view.flat, math.prod(self.output_shape), rows)
+        self.engine = AutogradEngine(view.flat, dim, math.prod(self.output_shape), rows)
 
 
-def _agree(a: Tensor, b: Tensor, tolerance: float = 1e-6) -> bool:
-    """Equal up to the rounding of kernels that are not deterministic."""
+def _agree(a: Tensor, b: Tensor, slack: float = 0.0) -> bool:
+    """Equal up to the rounding of kernels that are not deterministic, and `slack` times the spread of the rows."""
     a, b = a.nan_to_num(0.0, 0.0, 0.0), b.nan_to_num(0.0, 0.0, 0.0)
-    return bool((a - b).abs().max() <= tolerance * a.abs().max())
+    return bool((a - b).abs().max() <= 1e-6 * a.abs().max() + slack * (a - a.mean(0)).abs().max())
 
 
 def _repeatable(decoder: FlatDecoder, latents: Tensor, probes: Tensor) -> Tensor:
-    if not _agree(probes[1:], decoder.shaped(latents[1:]), 1e-2):
+    if not _agree(probes, decoder.shaped(torch.cat([latents, latents[:1]]))[:3], 1e-2):
         raise ValueError(
             "expected the decoder to give one point for one latent in eval mode, but its output is random or depends "
-            "on the rest of the batch"
+            "on the rest of the batch; if its code reaches Dropout or BatchNorm through a closure, call .eval() on it"
         )
     return probes

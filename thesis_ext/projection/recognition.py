@@ -5,6 +5,7 @@ they are now, however the module was written or changed.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +61,7 @@ def _batch_norm(
     if training:
         raise ValueError(
             "the decoder's BatchNorm uses batch statistics even in eval mode, so it has no fixed manifold; "
-            "it needs track_running_stats=True"
+            "it needs track_running_stats=True, or .eval() if the decoder reaches it through a closure"
         )
     if input.shape[1] != input.numel() // _ROWS:
         raise NotAnMlpError("its BatchNorm spans more than one feature")
@@ -209,3 +210,24 @@ def trace_mlp(decoder: nn.Module, latent_shape: Sequence[int], dtype: torch.dtyp
     if not any(operation.kind == "linear" for operation in watcher.operations):
         raise NotAnMlpError("it has no Linear")
     return Trace(watcher.operations, tuple(output.shape[1:]))
+
+
+class _FirstLinear(TorchFunctionMode):
+    """Stops a decoder at its first Linear, and notes whether that takes rows as wide as the probe's."""
+
+    def __init__(self, probe: Tensor) -> None:
+        super().__init__()
+        self.probe, self.fits = probe, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and len(args) > 1:
+            self.fits = args[0].numel() == self.probe.numel() and args[1].shape[-1] == self.probe.shape[1]
+            raise NotAnMlpError
+        return func(*args, **(kwargs or {}))
+
+
+def begins_with_linear(decoder: nn.Module, probe: Tensor) -> bool:
+    """Whether the first Linear that the decoder runs fits the rows of `probe`."""
+    with _FirstLinear(probe) as watcher, suppress(NotAnMlpError, RuntimeError, ValueError, IndexError, AssertionError):
+        decoder(probe)
+    return watcher.fits

@@ -13,8 +13,8 @@ class Decoder {
         tile_(params.mlp, params.mlp.depth, capacity, false, arena),
         target_(arena.take(padded(outputs_))) {}
 
-  void run(Tickets& tickets) {
-    for (int64_t first; (first = tickets.take(capacity_)) < p_.rows;) {
+  void run(Jobs jobs) {
+    for (int64_t first; (first = jobs.take(capacity_)) < p_.rows && !jobs.are_cancelled();) {
       const int rows = static_cast<int>(lesser<int64_t>(capacity_, p_.rows - first));
       for (int r = 0; r < rows; ++r) copy(tile_.input(r), p_.latents + (first + r) * inputs_, inputs_);
       tile_.forward(rows);

@@ -19,9 +19,9 @@ class Searcher {
     for (int lane = 0; lane < kLanes; ++lane) lanes_[lane] = lane;
   }
 
-  void run(Tickets& tickets) {
+  void run(Jobs jobs) {
     const int inputs = p_.mlp.layers[0].inputs, size = last_.outputs / p_.groups;
-    for (int64_t first; (first = tickets.take(capacity_)) < p_.rows;) {
+    for (int64_t first; (first = jobs.take(capacity_)) < p_.rows && !jobs.are_cancelled();) {
       const int rows = static_cast<int>(lesser<int64_t>(capacity_, p_.rows - first));
       for (int r = 0; r < rows; ++r) copy(tile_.input(r), p_.queries + (first + r) * inputs, inputs);
       tile_.forward(rows);

@@ -36,8 +36,9 @@ class TileSolver {
     }
   }
 
-  void run(Tickets& tickets) {
-    for (int live = 0; (live = refill(live, tickets)) > 0;) {
+  void run(Jobs jobs) {
+    for (int live = 0, round = 1; (live = refill(live, jobs)) > 0; round = (round + 1) % 8) {
+      if (round == 0 && jobs.are_cancelled()) return;
       evaluate(live);
       live = advance_any(live);
     }
@@ -50,9 +51,9 @@ class TileSolver {
     float value;
   };
 
-  int refill(int live, Tickets& tickets) {
+  int refill(int live, Jobs jobs) {
     if (live == capacity_) return live;
-    const int64_t first = tickets.take(capacity_ - live);
+    const int64_t first = jobs.take(capacity_ - live);
     const int64_t last = lesser(first + capacity_ - live, p_.rows * p_.starts_per_row);
     for (int64_t job = first; job < last; ++job, ++live) {
       Slot& slot = slots_[live];
