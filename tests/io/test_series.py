@@ -201,6 +201,8 @@ def test_one_late_date_settles_the_order(file):
         (["2020-01-01", "", "", "2020-01-02"], "no time on lines 3, 4"),
         (["2020-1", "2020-2", "2021-1"], "half-year.*--time-format %Y-%m"),
         (["1510200030", "1510200130"], "--time-format"),
+        ([f"{day:%Y-%d-%m}" if day.day <= 12 else f"{day:%F}" for day in DAYS], "line 15.*day and month swapped"),
+        ([f"{year:02}-12-31" for year in range(1, 21)], "--date-order"),
         (["a", "b"], "--time"),
         (["1", "2"], "--time"),
     ],

@@ -257,6 +257,8 @@ RNG = np.random.default_rng(0)
         (RNG.uniform(-18, 33, 500), -99, 1, True),
         (RNG.normal(10, 8, 500), -5555, 4, True),
         (RNG.uniform(-10, 10, 500), -100, 4, False),
+        (RNG.uniform(620, 810, 500), 999, 30, False),
+        (RNG.uniform(1010, 1014, 500), 999, 1, False),
         (np.array([199, 299, 499] * 9), 999, 9, False),
         (np.array([0, 200] * 9), -200, 9, False),
         (np.array([0, 1] * 9), -1, 9, False),

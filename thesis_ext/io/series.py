@@ -13,6 +13,7 @@ from thesis_ext.io.options import Duplicates, SeriesOptions, as_list, check_opti
 from thesis_ext.io.reader.cells import Cells, read_cells
 from thesis_ext.io.reader.measurements import read_numbers
 from thesis_ext.io.reader.numbers import NumberColumn
+from thesis_ext.io.reader.stamps import is_in_order
 from thesis_ext.io.reader.time_columns import find_time_columns, read_time
 from thesis_ext.io.report import Report
 from thesis_ext.io.step import infer_step
@@ -45,6 +46,7 @@ def load_series(path: StrPath, **options: Unpack[SeriesOptions]) -> tuple[pd.Dat
         report.time_columns = named or find_time_columns(cells, ignored, options.get("time_format"))
         _drop_timeless(cells)
         index = read_time(cells, report.time_columns, options)
+        _refuse_swapped_dates(index, cells)
         report.left_out |= dict.fromkeys(report.time_columns, "it is the time")
         numbers = read_numbers(cells, options, is_series=True)
         report.left_out = {name: why for name, why in report.left_out.items() if name not in report.time_columns}
@@ -69,6 +71,18 @@ def _drop_timeless(cells: Cells) -> None:
         raise ValueError(f"{listing(names)} gives no time on lines {lines}; fill it in, or name another time= (--time)")
     cells.report.warnings.append(f"skipped lines without a time: {lines}")
     cells.select(~timeless)
+
+
+def _refuse_swapped_dates(index: pd.DatetimeIndex, cells: Cells) -> None:
+    """A spreadsheet set to the other order of day and month swaps them wherever it can, and leaves the other dates."""
+    dates = np.asarray(index.year * 10000 + index.month * 100 + index.day)
+    shift = np.where(index.day <= 12, 99 * (index.day - index.month), 0)  # Turns yyyymmdd into yyyyddmm.
+    if len(index) >= 20 and index.day.max() > 12 and is_in_order(dates + shift) and not is_in_order(dates):
+        row = np.argmax(shift != 0)
+        raise ValueError(
+            f"{cells.locate(cells.report.time_columns[0], row)} and the other dates up to the 12th of a month seem to "
+            "have day and month swapped, as a spreadsheet may do; export the file again or, if they are right, sort it"
+        )
 
 
 def _merge_duplicates(frame: pd.DataFrame, cells: Cells, how: Duplicates | None) -> pd.DataFrame:

@@ -33,7 +33,7 @@ def counted_time(text: Texts, notes: list[str]) -> pd.DatetimeIndex | None:
     if all(cell.isdigit() and is_stamp(cell) and cell >= "18" for cell in sample):
         return None
     values = numbers.to_numpy()
-    if numbers.between(1000, 2200).all():
+    if numbers.between(1600, 2200).all():
         return _fractional_years(text, numbers, notes)
     if numbers.between(10_000, 80_000).all():
         notes.append("times are a spreadsheet's day numbers")

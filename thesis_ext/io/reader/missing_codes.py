@@ -55,7 +55,7 @@ def _codes_in(column: NDArray[np.float64], keep: Collection[float], known: Colle
 def _is_code(value: float, count: int, data: NDArray[np.float64], known: bool) -> bool:
     """Judge `value`, seen `count` times, against the column's other distinct values, sorted."""
     gap = max(data[0] - value, value - data[-1])
-    if gap <= 0:
+    if gap <= abs(value) / 4:  # Such as a price of 999 among others of 800.
         return False
     spread = data[-1] - data[0]
     spacing = np.diff(data[:10] if value < data[0] else data[-10:]).max(initial=0)  # Among its nearest neighbours.

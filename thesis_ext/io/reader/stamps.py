@@ -12,7 +12,7 @@ from typing import get_args
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from thesis_ext.io.options import DateOrder, option
 from thesis_ext.io.reader.numbers import Texts
@@ -138,8 +138,9 @@ def _read_dates(
     """Read distinct dates in the one order of day, month and year that fits them all."""
     orders = [order] if order else get_args(DateOrder)
     readings = {name: np.array([_read_date(date, name) for date in dates], dtype="datetime64[D]") for name in orders}
-    # 31/01/20 could be 20 January 2031. That order is rare, so it is dropped if another gives tidier dates.
+    # 31/01/20 could be 20 January 2031. That order is rare, so it is dropped if another gives tidier, past dates.
     rivals = [days for name, days in readings.items() if name != "ymd" and np.isnat(days).mean() < 0.2]
+    rivals = [days for days in rivals if (days <= np.datetime64("today")).any()]
     if rivals and not order and _disorder(readings["ymd"]) > min(map(_disorder, rivals)):
         del readings["ymd"]
     fits = {name: days for name, days in readings.items() if not np.isnat(days).any()}
@@ -174,8 +175,13 @@ def _read_dates(
 def _disorder(days: NDArray[np.datetime64]) -> tuple[bool, float]:
     """Whether the dates are out of order, and the days they span."""
     numbers = days[~np.isnat(days)].astype(np.int64)
-    steps = np.diff(numbers)
-    return bool((steps > 0).any() and (steps < 0).any()), float(np.ptp(numbers)) if len(numbers) else 0.0
+    return not is_in_order(numbers), float(np.ptp(numbers)) if len(numbers) else 0.0
+
+
+def is_in_order(values: ArrayLike) -> bool:
+    """Whether the values never fall, or never rise."""
+    steps = np.diff(values)
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _is_monthly(days: NDArray[np.datetime64]) -> bool:

@@ -19,7 +19,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
     """A table's text and the name of its encoding. Raises ValueError if the file is too large, or is not text."""
     data = _read_bytes(path)
-    advice = f"save it as CSV, or name its encoding, for example {option('encoding', 'cp1251')}"
+    advice = f"save a workbook as CSV, or name the encoding, for example {option('encoding', 'cp1251')}"
     if not encoding:
         # A table is nearly all digits, too little to rank encodings by how the text reads. So that sample is cut to
         # one character, and what counts is whether the whole file decodes.
@@ -27,14 +27,15 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
             data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
         ).best()
         if best is None:
-            raise ValueError(f"it is not a text file; {advice}")
+            raise ValueError(f"it is not a text file, or not in Unicode or Windows-1252; {advice}")
         encoding = best.encoding
     try:
         text = data.decode(encoding).lstrip("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"it is not {encoding} text ({error})") from None
     if "\0" in text:
-        raise ValueError(f"it holds zero bytes, so it is damaged or not a text file; {advice}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line} holds a zero byte, so it is damaged or not a text file; {advice}")
     return text, encoding.replace("_", "-")
 
 

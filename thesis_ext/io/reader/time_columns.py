@@ -14,7 +14,15 @@ from thesis_ext.io.reader.cells import Cells
 from thesis_ext.io.reader.counted_times import as_numbers, counted_time, is_numbered_period, spell_periods
 from thesis_ext.io.reader.layout import Kind, kind_of
 from thesis_ext.io.reader.numbers import Texts, sample_of
-from thesis_ext.io.reader.stamps import StampError, is_clock, is_stamp, month_number, read_stamps, split_stamp
+from thesis_ext.io.reader.stamps import (
+    StampError,
+    is_clock,
+    is_in_order,
+    is_stamp,
+    month_number,
+    read_stamps,
+    split_stamp,
+)
 
 _TIME_NAME = re.compile(
     r"(?:.* )?(?:date|datetime|timestamp|datum|fecha|epoch|unix|unixtime|yyyymm\w*)(?: .*)?"
@@ -47,21 +55,8 @@ def find_time_columns(cells: Cells, ignored: list[str], time_format: str | None)
             return [found]
         raise ValueError(f"no column fits {option('time_format', time_format)}; name the columns with time= (--time)")
     parts = _parts(columns)
-    written = [name for name, text in columns.items() if _mostly(_is_written_date, text)]
-    named = [name for name in columns if _TIME_NAME.fullmatch(words_of(name)) or words_of(name) in ("month", "day")]
-    dates = written or [name for name in named if _is_number_date(columns[name], name)]
-    if not dates and "year" not in parts:
-        dates = [
-            name
-            for name in columns
-            if _PERIOD_NAME.fullmatch(words_of(name)) and _mostly(is_numbered_period, columns[name])
-        ]
-    if dates:
-        # A date of printing is the same on every row; and of a date and a full stamp, the stamp tells rows apart.
-        rank = {name: (np.all(columns[name] == columns[name][0]), name not in named) for name in dates}
-        best = [name for name in dates if rank[name] == min(rank.values())]
-        timed = (name for name in best if _has_clock(columns[name]) and not _is_distinct([columns[best[0]]]))
-        names = [next(timed, best[0]) if len(best) > 1 else best[0]]
+    if date := _date_column(columns, has_year="year" in parts):
+        names = [date]
     elif "year" in parts:
         finer = next(keys for keys in _DATE_PARTS if parts.keys() >= set(keys))
         names = [parts[key] for key in ("year", *finer)]
@@ -73,6 +68,23 @@ def find_time_columns(cells: Cells, ignored: list[str], time_format: str | None)
             "and, if need be, give its time_format= (--time-format)"
         )
     return names + _clock_columns(columns, names, parts)
+
+
+def _date_column(columns: dict[str, Texts], has_year: bool) -> str | None:
+    """The best of the columns that each hold a whole date: written out or, under a name that says so, as numbers."""
+    named = [name for name in columns if _TIME_NAME.fullmatch(words_of(name)) or words_of(name) in ("month", "day")]
+    periods = [] if has_year else [name for name in columns if _PERIOD_NAME.fullmatch(words_of(name))]
+    dates = (
+        [name for name, text in columns.items() if _mostly(_is_written_date, text)]
+        or [name for name in named if _is_number_date(columns[name], name)]
+        or [name for name in periods if _mostly(is_numbered_period, columns[name])]
+    )
+    # A date of printing is the same on every row; and of a date and a full stamp, the stamp tells rows apart.
+    rank = {name: (np.all(columns[name] == columns[name][0]), name not in named) for name in dates}
+    best = [name for name in dates if rank[name] == min(rank.values())]
+    if len(best) > 1 and not _is_distinct([columns[best[0]]]):
+        best.sort(key=lambda name: not _has_clock(columns[name]))
+    return next(iter(best), None)
 
 
 def numeric_time_columns(cells: Cells) -> list[str]:
@@ -131,7 +143,7 @@ def _is_distinct(columns: list[Texts]) -> bool:
 
 def _is_sorted(text: Texts) -> bool:
     numbers = as_numbers(text)
-    return numbers is not None and (numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing)
+    return numbers is not None and is_in_order(numbers)
 
 
 def _is_number_date(text: Texts, name: str | None) -> bool:
