@@ -123,8 +123,8 @@ def _numeric_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]
         else:
             try:
                 values = pd.to_numeric(column).to_numpy(np.float64, na_value=np.nan)
-            except (ValueError, TypeError) as error:
-                left_out[name] = f"it holds text ({error})"
+            except (ValueError, TypeError):
+                left_out[name] = "it holds text that is not a number"
             else:
                 numbers[name] = np.where(np.abs(values) < _LARGEST, values, np.nan)
     return pd.DataFrame(numbers, index=frame.index), left_out
