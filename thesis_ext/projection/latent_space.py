@@ -136,8 +136,11 @@ def find_metric(decode: Decode, space: LatentSpace, typical: Tensor, spread: Ten
     live = traces > 0
     if not live.any():
         return spread.square().diag().to(space.device, space.dtype)
-    mean = (products[live] / traces[live, None, None]).mean(0) * traces[live].median() * 16**2
-    damping = 1e-5 * mean.diagonal() + 1e-8 * mean.diagonal().mean() + prior * spread.square()
+    shapes = products[live] / traces[live, None, None]
+    mean = shapes.mean(0) * traces[live].median() * 16**2
+    # The more the samples disagree, the less their mean is trusted in its weak directions.
+    doubt = (shapes.var(0, correction=0).sum() / shapes.square().mean(0).sum() / 50).clamp(1e-5, 1e-2)
+    damping = doubt * (mean.diagonal() + 1e-3 * mean.diagonal().mean()) + prior * spread.square()
     inverse = torch.linalg.inv(mean + damping.diag()) * spread * spread[:, None]
     return ((inverse + inverse.T) / 2).to(space.device, space.dtype).contiguous()
 
