@@ -84,7 +84,7 @@ def test_the_moons_are_scikit_learns_five_times_as_large():
 
 
 def test_the_curves_follow_their_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(curves, "QUICK", curves.Schedule(points=500, epochs=30, tries=1))
+    monkeypatch.setattr(curves, "QUICK", curves.Schedule(points=500, epochs=30, rate=5e-3))
     distances = run_experiment("curves", Run(tmp_path, mode="quick")).results["distances"]
     assert all(found["test"] < 0.8 * found["line"] for found in distances.values())
     assert distances["Moons"]["test"] < 0.7

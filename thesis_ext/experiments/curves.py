@@ -23,16 +23,14 @@ _CURVE_POINTS = 2000
 
 @dataclass(frozen=True)
 class Schedule:
-    """`points` counts the training points, and also the test points. See `fit_surface` for the rate and the jitter."""
+    """`points` counts the training points, and also the test points. `rate` is the peak of Adam's."""
 
-    points: int = 1000
-    epochs: int = 50
-    rate: float = 5e-3
-    jitter: float = 0.04
-    tries: int = 4
+    points: int
+    epochs: int
+    rate: float
 
 
-QUICK, DEFAULT, THESIS = Schedule(tries=1), Schedule(), Schedule(rate=1e-3, jitter=0.0, tries=1)
+QUICK, DEFAULT, THESIS = Schedule(500, 50, 5e-3), Schedule(2000, 50, 5e-3), Schedule(2000, 50, 1e-3)
 
 
 def gaussians(count: int, rng: np.random.Generator) -> tuple[Points, None]:
@@ -83,30 +81,20 @@ def _arcs(centres: Any, radii: Any, angles: Any, rng: np.random.Generator) -> tu
 def _fit(name: str, schedule: Schedule, run: Run) -> dict[str, Any]:
     rng = np.random.default_rng([run.seed, *name.encode()])
     (train, _), (test, floor) = (DATA_SETS[name](schedule.points, rng) for _ in range(2))
-    seeds = rng.integers(2**31, size=schedule.tries).tolist()
-    # Distance alone would choose a curve that crosses the data again and again.
-    fit = min((_try(train, test, schedule, seed, run.device) for seed in seeds), key=lambda fit: fit["cost"])
+    decoder = make_decoder((1, 75, 75, 75, 2), "relu", False, run.seed).to(run.device)
+    layer = fit_surface(decoder, train, schedule.epochs, batch_size=100, learning_rate=schedule.rate, seed=run.seed)
     line = PCA(1).fit(train)
-    to_line = np.linalg.norm(line.inverse_transform(line.transform(test)) - test, axis=1).mean()
-    distances = {"train": fit["train"], "test": fit["test"], "line": to_line, "true_curves": floor}
-    return {"points": train, "curve": fit["curve"], "distances": distances}
-
-
-def _try(train: Points, test: Points, schedule: Schedule, seed: int, device: torch.device) -> dict[str, Any]:
-    """One fit. Its cost is the mean training distance times the length of the curve that the points use."""
-    decoder = make_decoder((1, 75, 75, 75, 2), "relu", False, seed).to(device)
-    options: dict[str, Any] = {"learning_rate": schedule.rate, "jitter": schedule.jitter, "seed": seed}
-    layer = fit_surface(decoder, train, schedule.epochs, batch_size=100, **options)
     with torch.no_grad():
-        seen, fresh = (layer.solve(torch.tensor(points, device=device)) for points in (train, test))
-        curve = decoder(torch.linspace(seen.latents.min(), seen.latents.max(), _CURVE_POINTS, device=device)[:, None])
-    distance, length = seen.distance.mean().item(), curve.diff(dim=0).norm(dim=1).sum().item()
-    return {
-        "curve": curve.numpy(force=True),
-        "train": distance,
+        seen, fresh = (layer.solve(torch.tensor(points, device=run.device)) for points in (train, test))
+        latents = torch.linspace(seen.latents.min(), seen.latents.max(), _CURVE_POINTS, device=run.device)
+        curve = decoder(latents[:, None]).numpy(force=True)
+    distances = {
+        "train": seen.distance.mean().item(),
         "test": fresh.distance.mean().item(),
-        "cost": distance * length,
+        "line": np.linalg.norm(line.inverse_transform(line.transform(test)) - test, axis=1).mean(),
+        "true_curves": floor,
     }
+    return {"points": train, "curve": curve, "distances": distances}
 
 
 def _draw(axes: Axes, title: str, fit: dict[str, Any]) -> None:

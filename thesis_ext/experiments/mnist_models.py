@@ -84,14 +84,15 @@ def train_surface(images: Tensor, training: Training, solver: AdamSolver | None,
 
 
 def train_autoencoder(images: Tensor, depth: int, noise: float, training: Training, seed: int) -> nn.Module:
-    """Minimise ‖x − f(x + noise)‖, with the surface's initialisation and a one-cycle rate like its own."""
+    """Minimise ‖x − f(x + noise)‖, with the surface's initialisation, its rate for each layer, and one cycle."""
     model = make_autoencoder(depth, seed).to(images.device)
     sample = images[torch.randperm(len(images))[:4096]]
     with torch.no_grad():
-        rescale_weights(model, with_noise(sample, noise), PrincipalComponents(sample, DECODER_SIZES[0]))
-    optimiser = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
+        factors = rescale_weights(model, with_noise(sample, noise), PrincipalComponents(sample, DECODER_SIZES[0]))
+    optimiser = torch.optim.Adam([{"params": [part]} for part in model.parameters()], betas=(0.9, 0.99), fused=True)
+    peaks = [training.rate * factors.get(part, 1.0) for part in model.parameters()]
     steps = training.epochs * math.ceil(len(images) / training.batch_size)
-    rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, training.rate, steps, pct_start=0.15, cycle_momentum=False)
+    rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, peaks, steps, pct_start=0.15, cycle_momentum=False)
     for rows in _batches("Training the autoencoder", len(images), training):
         optimiser.zero_grad()
         clean = images[rows]

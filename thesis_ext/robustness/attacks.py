@@ -52,7 +52,7 @@ def prepare(name: str, defence: Defence, examples: Tensor, effort: Effort) -> At
     if name == "transfer":
         return partial(_transfer, effort)
     if name == "bpda":
-        return partial(_pgd, lambda x: defence.classify(defence.purify(x.detach()).detach() + (x - x.detach())), effort)
+        return partial(_pgd, partial(_straight_through, defence), effort)
     projection = find_projection(defence, sample)
     if projection is None:
         raise NotApplicableError("the layer is not a ManifoldProjection, alone or between reshapes")
@@ -70,6 +70,13 @@ def _pgd(scores_of: Function, effort: Effort, attempt: Attempt) -> None:
 
     for targets in _aims(attempt.defence, attempt, effort.restarts):
         toolbox.auto_pgd(partial(objective, targets), attempt.ball, attempt.fooled, effort.steps)
+
+
+def _straight_through(defence: Defence, x: Tensor) -> Tensor:
+    """The defence's scores, with the gradient that they would have if the layer were the identity."""
+    with torch.no_grad():
+        purified = defence.purify(x.detach())
+    return defence.classify(purified + (x - x.detach()))
 
 
 def _transfer(effort: Effort, attempt: Attempt) -> None:

@@ -88,6 +88,8 @@ def rivals(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def _frozen(function: Function) -> Function:
+    if not callable(function):
+        raise TypeError(f"expected a module or a function, such as a model's layer_, got {type(function).__name__}")
     if not isinstance(function, nn.Module):
         return function
     # deepcopy refuses the derived tensors that weight_norm and spectral_norm keep as attributes.

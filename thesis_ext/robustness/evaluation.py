@@ -1,7 +1,7 @@
 """The one call that runs every attack."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,14 @@ def evaluate(
 
 
 def _attack(
-    name: str, defence: Defence, ball: Ball, y: Tensor, correct: Tensor, effort: Effort, seed: int, advance: Any
+    name: str,
+    defence: Defence,
+    ball: Ball,
+    y: Tensor,
+    correct: Tensor,
+    effort: Effort,
+    seed: int,
+    advance: Callable[..., None],
 ) -> Tensor:
     """One attack's input for each example. Its draws do not depend on which other attacks run."""
     inputs = ball.centres.clone()

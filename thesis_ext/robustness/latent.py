@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from thesis_ext.projection import ManifoldProjection
 from thesis_ext.projection.arguments import flat_bounds
+from thesis_ext.projection.eval_view import eval_view
 from thesis_ext.robustness.ball import unit_rows
 from thesis_ext.robustness.defence import Attempt, Defence, margins
 
@@ -28,7 +29,7 @@ def find_projection(defence: Defence, rows: Tensor) -> ManifoldProjection | None
     modules = defence.layer.modules() if isinstance(defence.layer, nn.Module) else ()
     for module in modules:
         if isinstance(module, ManifoldProjection):
-            shape = module.decoder(rows.new_zeros(1, *module.latent_shape)).shape[1:]
+            shape = _point_shape(module, rows)
             if math.prod(shape) == rows.shape[1] == math.prod(defence.output_shape):
                 alone = module(rows.reshape(-1, *shape)).reshape(rows.shape)
                 if torch.allclose(alone, defence.purify(rows), equal_nan=True):
@@ -40,12 +41,12 @@ class LatentSearch:
     """Knows a pool of points on the manifold and their classes, from the layer's anchors or else from `examples`."""
 
     def __init__(self, defence: Defence, projection: ManifoldProjection, examples: Tensor, batch_size: int) -> None:
-        self.defence, self.projection = defence, projection
+        self.defence, self.projection, self.decoder = defence, projection, eval_view(projection.decoder)
         limits = flat_bounds(projection.bounds or (None, None), projection.latent_shape)
         self.low, self.high = (examples.new_tensor(limit) for limit in limits)
         count = max(256, min(_POOL_POINTS, _POOL_CELLS // examples.shape[1]))
         latents = self._known_latents(examples, count, batch_size).clamp(self.low, self.high)
-        points = torch.cat([self._decode(block) for block in latents.split(batch_size)])
+        points = torch.cat([self.decode(block) for block in latents.split(batch_size)])
         scores = torch.cat([defence.classify(block) for block in points.split(batch_size)])
         usable = points.isfinite().all(1) & ~scores.isnan().any(1)
         self.latents, self.points, self.classes = latents[usable], points[usable], scores[usable].argmax(1)
@@ -63,47 +64,31 @@ class LatentSearch:
             distances.masked_fill_(self.classes == self.classes[nearest, None], math.inf)
 
     def _pursue(self, attempt: Attempt, rows: Tensor, starts: Tensor, steps: int) -> None:
-        ball, labels, targets = attempt.ball[rows], attempt.labels[rows], self.classes[starts]
+        ball, labels = attempt.ball[rows], attempt.labels[rows]
         projected = self.defence.purify(ball.centres)
-        gaps = margins(self.defence.classify(projected) - self.defence.classify(self.points[starts]), labels, targets)
-        gaps = gaps.clamp(min=torch.finfo(gaps.dtype).eps)
-        weights = (self.points[starts] - projected).square().sum(1) / gaps  # Trade the margin against the distance.
-        shifts = torch.zeros_like(self.latents[starts]).requires_grad_()
-        optimiser = torch.optim.Adam([shifts], _RATE, betas=(0.8, 0.99), eps=1e-30)
+        goal = _Goal(self, starts, labels, projected)
         offsets, headings = torch.zeros_like(ball.centres), torch.zeros_like(ball.centres)
         live = torch.arange(len(rows), device=rows.device)
         for step in range(steps):
-            optimiser.param_groups[0]["lr"] = _RATE * 2 * (1 - step / steps)
-            inputs = ball[live].at(offsets[live])
-            for _ in range(_SLIDES):
-                with torch.enable_grad():
-                    latents = (self.latents[starts[live]] + self.scale * shifts[live]).clamp(self.low, self.high)
-                    points = self._decode(latents)
-                    shortfall = margins(self.defence.classify(points), labels[live], targets[live])
-                    shortfall = shortfall + _OVERSHOOT * gaps[live]
-                    objective = (inputs - points).square().sum(1) + self.projection.prior * latents.square().sum(1)
-                    loss = (objective + weights[live] * shortfall.relu()).sum()
-                    shifts.grad = torch.autograd.grad(loss, shifts)[0].nan_to_num(0.0, 0.0, 0.0)
-                optimiser.step()
-                weights[live] *= torch.where(shortfall > 0, 1.1, 1 / 1.1)
-            # Frank and Wolfe's averaging finds an input at which f(t) beats all its recent rivals at once.
+            balls = ball[live]
+            points = goal.slide(live, balls.at(offsets[live]), 2 * _RATE * (1 - step / steps))
+            # The projection hops between rivals, and averaging finds an input at which f(t) beats them all.
             headings[live] = _MOMENTUM * headings[live] + unit_rows(points - projected[live])
-            goal = ball[live].farthest(headings[live])
-            offsets[live] = offsets[live].lerp(goal, 2 / (step + 2) ** 0.8 if step else 1.0)
-            inputs = ball[live].at(offsets[live])
+            offsets[live] = offsets[live].lerp(balls.farthest(headings[live]), min(1, 2 / (step + 2) ** 0.8))
+            inputs = balls.at(offsets[live])
             projected[live] = self.defence.purify(inputs)
             attempt.record(rows[live], inputs, self.defence.classify(projected[live]))
             live = live[~attempt.fooled[rows[live]]]
             if not len(live):
                 return
 
-    def _decode(self, latents: Tensor) -> Tensor:
-        return self.projection.decoder(latents.view(-1, *self.projection.latent_shape)).reshape(len(latents), -1)
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.decoder(latents.view(-1, *self.projection.latent_shape)).reshape(len(latents), -1)
 
     def _known_latents(self, examples: Tensor, count: int, batch_size: int) -> Tensor:
         if self.projection.anchors is not None and len(self.projection.anchors) >= 256:
             return _some(self.projection.anchors.flatten(1), count).to(examples)
-        shape = self.projection.decoder(examples.new_zeros(1, *self.projection.latent_shape)).shape[1:]
+        shape = _point_shape(self.projection, examples)
         blocks = _some(examples, count // 2).split(batch_size)
         found = torch.cat([self.projection.solve(block.view(-1, *shape)).latents.flatten(1) for block in blocks])
         found = found.nan_to_num(0.0)
@@ -111,6 +96,40 @@ class LatentSearch:
         size = found.square().mean().sqrt().item() or 1.0
         drawn = torch.randn(count // 2, found.shape[1]) * size * 2 ** (3 * torch.rand(count // 2, 1) - 1)
         return torch.cat([found, drawn.to(found)])
+
+
+class _Goal:
+    """The misclassified point f(t) of each row, held past the decision boundary by a penalty that tunes itself."""
+
+    def __init__(self, search: LatentSearch, starts: Tensor, labels: Tensor, projected: Tensor) -> None:
+        self.search, self.labels = search, labels
+        self.origins, self.targets, points = search.latents[starts], search.classes[starts], search.points[starts]
+        gaps = margins(search.defence.classify(projected) - search.defence.classify(points), labels, self.targets)
+        self.gaps = gaps.clamp(min=torch.finfo(gaps.dtype).eps)
+        self.penalties = (points - projected).square().sum(1) / self.gaps
+        self.shifts = torch.zeros_like(self.origins).requires_grad_()
+        self.optimiser = torch.optim.Adam([self.shifts], betas=(0.8, 0.99), eps=1e-30)
+
+    def slide(self, rows: Tensor, inputs: Tensor, rate: float) -> Tensor:
+        """Move the points of `rows` towards `inputs`, and return them."""
+        search = self.search
+        self.optimiser.param_groups[0]["lr"] = rate
+        for _ in range(_SLIDES):
+            with torch.enable_grad():
+                latents = (self.origins[rows] + search.scale * self.shifts[rows]).clamp(search.low, search.high)
+                points = search.decode(latents)
+                lead = margins(search.defence.classify(points), self.labels[rows], self.targets[rows])
+                shortfall = (lead + _OVERSHOOT * self.gaps[rows]).relu()
+                objective = (inputs - points).square().sum(1) + search.projection.prior * latents.square().sum(1)
+                (gradient,) = torch.autograd.grad((objective + self.penalties[rows] * shortfall).sum(), self.shifts)
+            self.shifts.grad = gradient.nan_to_num(0.0, 0.0, 0.0)
+            self.optimiser.step()
+            self.penalties[rows] = (self.penalties[rows] * torch.where(shortfall > 0, 1.1, 1 / 1.1)).clamp(max=1e15)
+        return points.detach()
+
+
+def _point_shape(projection: ManifoldProjection, like: Tensor) -> torch.Size:
+    return eval_view(projection.decoder)(like.new_zeros(1, *projection.latent_shape)).shape[1:]
 
 
 def _some(rows: Tensor, count: int) -> Tensor:
