@@ -83,8 +83,7 @@ def test_the_moons_are_scikit_learns_five_times_as_large():
     assert floor == pytest.approx(0.5 * (2 / np.pi) ** 0.5, abs=0.02)
 
 
-def test_the_curves_follow_their_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(curves, "QUICK", curves.Schedule(points=500, epochs=30, rate=5e-3))
+def test_the_curves_follow_their_data(tmp_path):
     distances = run_experiment("curves", Run(tmp_path, mode="quick")).results["distances"]
     assert all(found["test"] < 0.8 * found["line"] for found in distances.values())
     assert distances["Moons"]["test"] < 0.7

@@ -23,14 +23,13 @@ _CURVE_POINTS = 2000
 
 @dataclass(frozen=True)
 class Schedule:
-    """`points` counts the training points, and also the test points. `rate` is the peak of Adam's."""
+    """`points` counts the training points, and also the test points."""
 
     points: int
     epochs: int
-    rate: float
 
 
-QUICK, DEFAULT, THESIS = Schedule(500, 50, 5e-3), Schedule(2000, 50, 5e-3), Schedule(2000, 50, 1e-3)
+QUICK, THESIS = Schedule(500, 40), Schedule(1000, 50)
 
 
 def gaussians(count: int, rng: np.random.Generator) -> tuple[Points, None]:
@@ -56,7 +55,7 @@ DATA_SETS = {"Two Gaussians": gaussians, "Moons": moons, "Circles": circles}
 
 def reproduce(run: Run) -> Report:
     """Fit the thesis's 1-75-75-75-2 ReLU network to each data set, and measure it on fresh points."""
-    schedule = run.pick(quick=QUICK, default=DEFAULT, thesis=THESIS)
+    schedule = run.pick(quick=QUICK, default=THESIS, thesis=THESIS)
     run.depends_on(schedule)
     fits = {name: run.stage(name, partial(_fit, name, schedule, run)) for name in DATA_SETS}
     with run.figure("figure-3-1", (12, 4.2)) as figure:
@@ -82,7 +81,7 @@ def _fit(name: str, schedule: Schedule, run: Run) -> dict[str, Any]:
     rng = np.random.default_rng([run.seed, *name.encode()])
     (train, _), (test, floor) = (DATA_SETS[name](schedule.points, rng) for _ in range(2))
     decoder = make_decoder((1, 75, 75, 75, 2), "relu", False, run.seed).to(run.device)
-    layer = fit_surface(decoder, train, schedule.epochs, batch_size=100, learning_rate=schedule.rate, seed=run.seed)
+    layer = fit_surface(decoder, train, schedule.epochs, batch_size=100, learning_rate=1e-3, seed=run.seed)
     line = PCA(1).fit(train)
     with torch.no_grad():
         seen, fresh = (layer.solve(torch.tensor(points, device=run.device)) for points in (train, test))
