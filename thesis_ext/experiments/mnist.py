@@ -33,10 +33,10 @@ class Schedule:
     ae: Training | None = None  # None matches the surface's work.
     dae: Training | None = None
     table_images: int = 10_000
-    curve_images: int = 2000
-    on_manifold_images: int = 500
+    curve_images: int = 1000
+    on_manifold_images: int = 300
     adaptive_images: int = 500
-    check_images: int = 200
+    check_images: int = 100
     steps: int = 50
     restarts: int = 3
     queries: int = 500
@@ -104,18 +104,22 @@ def reproduce(run: Run) -> Report:
     )
     classifier, defences, training = _train(run, schedule, images, labels)
 
-    run.depends_on(schedule, [network.state_dict() for network in (classifier, *defences.values())])
+    run.depends_on(classifier.state_dict())
     bench = Bench(run, schedule, classifier, test_images, test_labels)
     with torch.no_grad():
         results = {"schedule": schedule, "training": training, **_measure(bench, defences)}
         shown = {family: defences[name] for family, name in mnist_tables.best_depths(results).items()}
-        examples = run.stage("examples", partial(_examples, bench, shown))
+        examples = run.stage("examples", partial(_examples, bench, shown), _weights(shown))
     mnist_plots.draw(run, results, examples)
     return Report(mnist_tables.tables(results, len(test_images)), results)
 
 
 def _rows(images: Any, run: Run) -> Tensor:
     return torch.tensor(images, device=run.device).flatten(1) / 255
+
+
+def _weights(defences: dict[str, nn.Module]) -> dict[str, Any]:
+    return {name: layer.state_dict() for name, layer in defences.items()}
 
 
 def _train(
@@ -156,12 +160,14 @@ def _measure(bench: Bench, defences: dict[str, nn.Module]) -> dict[str, Any]:
     def attack(name: str, count: int, strength: float, steps: int = schedule.steps, **options: Any) -> Any:
         options |= {"steps": steps, "restarts": schedule.restarts, "queries": schedule.queries, "seed": run.seed}
         compute = partial(adaptive, defences[name], bench.classifier, *bench.first(count), strength, **options)
-        return run.stage(f"adaptive attacks on {name}, strength {strength}, {steps} steps", compute)
+        inputs = count, options, defences[name].state_dict()
+        return run.stage(f"adaptive attacks on {name}, strength {strength}, {steps} steps", compute, inputs)
 
+    shared = schedule, _weights(defences)
     check = partial(attack, "surface", schedule.check_images, attacks=_WHITE_BOX)
     return {
-        "table": run.stage("Table 3.2", partial(_table, bench, defences)),
-        "curves": run.stage("Figure 3.2", partial(_curves, bench, defences)),
+        "table": run.stage("Table 3.2", partial(_table, bench, defences), shared),
+        "curves": run.stage("Figure 3.2", partial(_curves, bench, defences), shared),
         "adaptive": {name: attack(name, schedule.adaptive_images, STRENGTH) for name in defences},
         "doubled_steps": check(STRENGTH, 2 * schedule.steps),
         "other_strengths": {strength: check(strength) for strength in ADAPTIVE_STRENGTHS},
