@@ -10,8 +10,12 @@ inline namespace TX_ISA {
 // A Panel derives from this, and adds its arithmetic on a vector type Total:
 //
 //   Total begin(row, vector);  static Total add(Total left, Total right, Total total);  void end(row, vector, Total);
+//
+// With kShortLast, a row's last vector goes through begin_last, add_last and end_last, on half a vector.
 template <class Word>
 struct Operands {
+  static constexpr bool kShortLast = false;
+
   int depth;
   const Word* a;
   int64_t a_row, a_depth;
@@ -30,11 +34,15 @@ TX_INLINE Vector broadcast(const Word* from) {
 template <int kRows, int kVecs, class Panel>
 TX_INLINE void tile(const Panel& p, int row) {
   using Total = decltype(p.begin(0, 0));
+  constexpr int kWhole = kVecs - Panel::kShortLast;
+  using Half = float __attribute__((vector_size(2 * kLanes)));
   Total total[kRows][kVecs];
+  [[maybe_unused]] Half last[kRows];
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kVecs; ++v) total[i][v] = p.begin(row + i, v);
+    for (int v = 0; v < kWhole; ++v) total[i][v] = p.begin(row + i, v);
+    if constexpr (Panel::kShortLast) last[i] = p.begin_last(row + i, kWhole);
   }
   const auto *a = p.a + row * p.a_row, *b = p.b;
   for (int k = p.depth; k > 0; --k, a += p.a_depth, b += p.b_stride) {
@@ -45,13 +53,15 @@ TX_INLINE void tile(const Panel& p, int row) {
     for (int i = 0; i < kRows; ++i) {
       const Total left = broadcast<Total>(a + i * p.a_row);
 #pragma GCC unroll 8
-      for (int v = 0; v < kVecs; ++v) total[i][v] = Panel::add(left, right[v], total[i][v]);
+      for (int v = 0; v < kWhole; ++v) total[i][v] = Panel::add(left, right[v], total[i][v]);
+      if constexpr (Panel::kShortLast) last[i] = Panel::add_last(left, right[kWhole], last[i]);
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-    for (int v = 0; v < kVecs; ++v) p.end(row + i, v, total[i][v]);
+    for (int v = 0; v < kWhole; ++v) p.end(row + i, v, total[i][v]);
+    if constexpr (Panel::kShortLast) p.end_last(row + i, kWhole, last[i]);
   }
 }
 

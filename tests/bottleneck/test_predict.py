@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from tests.bottleneck.helpers import assert_agree, make_problem
 from thesis_ext.bottleneck import model as model_module
+from thesis_ext.bottleneck.noise import path_noise
 
 
 def tensors_of(prediction):
@@ -61,9 +63,14 @@ def test_a_sequence_does_not_depend_on_its_batch(device):
 def test_paths_depend_on_the_seed_and_on_nothing_else():
     problem = make_problem()
     generator = torch.get_rng_state()
-    few, many, other = problem.predict(samples=3), problem.predict(samples=20), problem.predict(samples=3, seed=-1)
+    few, many, other = problem.predict(samples=3), problem.predict(samples=20), problem.predict(samples=3, seed=np.int64(-1))
     assert torch.equal(few.state.decoder, many.state.decoder[:, :3]) and not torch.equal(few.mean, other.mean)
     assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_the_noise_is_that_of_the_first_release():
+    noise = path_noise(7, 63, 2, 2, 1, torch.zeros(()))
+    assert noise.flatten().tolist() == pytest.approx([-0.23410661, 0.23410661, 1.2831679, -1.2831679])
 
 
 def test_moments_are_those_of_simulated_targets():

@@ -1,5 +1,6 @@
 """The noise behind `CausalIB.predict`, a function of seed, absolute step and path alone."""
 
+import operator
 from functools import lru_cache
 
 import numpy as np
@@ -25,7 +26,7 @@ def path_noise(seed: int, start: int, steps: int, samples: int, latent_size: int
 @lru_cache(maxsize=16)
 def _block(seed: int, index: int, samples: int, latent_size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     # NumPy promises never to change RandomState's stream, so a saved model keeps its forecasts.
-    generator = np.random.RandomState(np.random.PCG64([index, seed % 2**64]))
+    generator = np.random.RandomState(np.random.PCG64([index, operator.index(seed) % 2**64]))
     draws = generator.standard_normal(((samples + 1) // 2, _BLOCK_STEPS, latent_size))
     # Paths come in mirrored pairs, which cancels the part of the mean's sampling error that is linear in the noise.
     paths = np.stack([draws, -draws], axis=1).reshape(-1, _BLOCK_STEPS, latent_size)[:samples]

@@ -21,6 +21,30 @@ struct FloatPanel : Operands<float> {
   }
 };
 
+#ifdef __AVX512F__
+// For a panel whose last vector is at least half padding. Zen 4 runs a 512-bit multiply-add as two halves, so leaving
+// one out saves a few percent of the time at widths such as 50 and 100. The results are the same.
+struct ShortPanel : FloatPanel {
+  static constexpr bool kShortLast = true;
+
+  TX_INLINE __m256 begin_last(int row, int v) const { return low_half(begin(row, v)); }
+  static TX_INLINE __m256 add_last(Vec left, Vec right, __m256 total) {
+    return _mm256_fmadd_ps(low_half(left), low_half(right), total);
+  }
+  TX_INLINE void end_last(int row, int v, __m256 total) const {
+    end(row, v, _mm512_insertf32x8(begin(row, v), total, 0));
+  }
+  static TX_INLINE __m256 low_half(Vec v) { return __m256{v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7]}; }
+};
+#endif
+
+TX_INLINE void run_panel(const FloatPanel& panel, int rows, int vecs, [[maybe_unused]] int columns_left) {
+#ifdef __AVX512F__
+  if (columns_left <= vecs * kLanes - kLanes / 2) return multiply_panel(ShortPanel{panel}, rows, vecs);
+#endif
+  multiply_panel(panel, rows, vecs);
+}
+
 TX_INLINE void transpose_four_by_four(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   using Quad = float __attribute__((vector_size(16)));
   Quad q[4];
@@ -73,20 +97,20 @@ PackedMatrix pack(const float* source, int depth, int width, int64_t depth_strid
 void multiply(int rows, const float* a, int64_t a_stride, PackedMatrix b, const float* start, int64_t start_stride,
               float* c, int64_t c_stride) {
   for_each_panel(b.width, [&](int column, int vecs) {
-    multiply_panel(FloatPanel{{b.depth, a, a_stride, 1, b.data + int64_t{column} * b.depth, vecs * kLanes},
-                              start ? start + column : nullptr,
-                              start_stride,
-                              c + column,
-                              c_stride},
-                   rows, vecs);
+    run_panel(FloatPanel{{b.depth, a, a_stride, 1, b.data + int64_t{column} * b.depth, vecs * kLanes},
+                         start ? start + column : nullptr,
+                         start_stride,
+                         c + column,
+                         c_stride},
+              rows, vecs, b.width - column);
   });
 }
 
 void add_transposed_product(int depth, int rows, int width, const float* a, int64_t a_stride, const float* b,
                             int64_t b_stride, float* c, int64_t c_stride) {
   for_each_panel(width, [&](int column, int vecs) {
-    multiply_panel(FloatPanel{{depth, a, 1, a_stride, b + column, b_stride}, nullptr, 0, c + column, c_stride, true},
-                   rows, vecs);
+    run_panel(FloatPanel{{depth, a, 1, a_stride, b + column, b_stride}, nullptr, 0, c + column, c_stride, true}, rows,
+              vecs, width - column);
   });
 }
 
