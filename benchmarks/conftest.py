@@ -37,20 +37,26 @@ def measure(benchmark):
     """`measure(case, contender, function, check)` checks `function`'s answer, then times it and records its memory.
 
     `case` is "Section: what is computed". Our contenders' names start with "thesis-ext". `check(answer)` asserts
-    what it must, and may return the answer's quality as a short text. `scale` multiplies the time, for a peer that is
-    timed on a part of the job. Returns the answer; `benchmark.extra_info` holds "peak_mb".
+    what it must, and may return the answer's quality as a short text. `scale` multiplies the time, for a contender that
+    is timed on a part of the job. With `once`, for long jobs, the one call that is timed is also the one checked.
+    Returns the answer; `benchmark.extra_info` holds "peak_mb", unless `memory` is off.
     """
 
-    def run(case, contender, function, check, scale=1.0):
-        answer, seconds = _timed(function)
+    def run(case, contender, function, check, scale=1.0, once=False, memory=True):
+        rounds = 1
+        if not once:
+            answer, seconds = _timed(function)
+            quality = check(answer)
+            if seconds < 3 * SECONDS_PER_CONTENDER:  # The first call may have compiled or filled caches.
+                seconds = _timed(function)[1]
+            rounds = min(200, max(3 if seconds < SECONDS_PER_CONTENDER else 1, int(SECONDS_PER_CONTENDER / seconds)))
+        resident = _reset_peak_memory() if memory else None
+        last = benchmark.pedantic(function, rounds=rounds)
+        peak = resident and max(0.0, _memory("VmHWM") - resident)
+        if once:
+            answer, quality = last, check(last)
         benchmark.group = case
-        benchmark.extra_info.update(contender=contender, quality=check(answer), scale=scale)
-        resident = _reset_peak_memory()
-        if seconds < 3 * SECONDS_PER_CONTENDER:  # The first call may have compiled or filled caches.
-            seconds = _timed(function)[1]
-        rounds = min(200, max(3 if seconds < SECONDS_PER_CONTENDER else 1, int(SECONDS_PER_CONTENDER / seconds)))
-        benchmark.pedantic(function, rounds=rounds)
-        benchmark.extra_info["peak_mb"] = resident and max(0.0, _memory("VmHWM") - resident)
+        benchmark.extra_info.update(contender=contender, quality=quality, scale=scale, peak_mb=peak)
         return answer
 
     return run
