@@ -35,7 +35,7 @@ class Schedule:
     table_images: int = 10_000
     curve_images: int = 1000
     on_manifold_images: int = 300
-    adaptive_images: int = 500
+    adaptive_images: int = 300
     check_images: int = 100
     steps: int = 50
     restarts: int = 3

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from thesis_ext.projection import ManifoldProjection
 from thesis_ext.projection.arguments import flat_bounds
-from thesis_ext.projection.eval_view import eval_view
+from thesis_ext.projection.eval_view import EvalView
 from thesis_ext.robustness.ball import unit_rows
 from thesis_ext.robustness.defence import Attempt, Defence, margins
 
@@ -41,7 +41,7 @@ class LatentSearch:
     """Knows a pool of points on the manifold and their classes, from the layer's anchors or else from `examples`."""
 
     def __init__(self, defence: Defence, projection: ManifoldProjection, examples: Tensor, batch_size: int) -> None:
-        self.defence, self.projection, self.decoder = defence, projection, eval_view(projection.decoder)
+        self.defence, self.projection, self.decoder = defence, projection, EvalView(projection.decoder).module
         limits = flat_bounds(projection.bounds or (None, None), projection.latent_shape)
         self.low, self.high = (examples.new_tensor(limit) for limit in limits)
         count = max(256, min(_POOL_POINTS, _POOL_CELLS // examples.shape[1]))
@@ -129,7 +129,7 @@ class _Goal:
 
 
 def _point_shape(projection: ManifoldProjection, like: Tensor) -> torch.Size:
-    return eval_view(projection.decoder)(like.new_zeros(1, *projection.latent_shape)).shape[1:]
+    return EvalView(projection.decoder).module(like.new_zeros(1, *projection.latent_shape)).shape[1:]
 
 
 def _some(rows: Tensor, count: int) -> Tensor:
