@@ -63,7 +63,11 @@ def test_a_sequence_does_not_depend_on_its_batch(device):
 def test_paths_depend_on_the_seed_and_on_nothing_else():
     problem = make_problem()
     generator = torch.get_rng_state()
-    few, many, other = problem.predict(samples=3), problem.predict(samples=20), problem.predict(samples=3, seed=np.int64(-1))
+    few, many, other = (
+        problem.predict(samples=3),
+        problem.predict(samples=20),
+        problem.predict(samples=3, seed=np.int64(-1)),
+    )
     assert torch.equal(few.state.decoder, many.state.decoder[:, :3]) and not torch.equal(few.mean, other.mean)
     assert torch.equal(torch.get_rng_state(), generator)
 

@@ -3,6 +3,7 @@
 `weights` is always the encoder's eight parameters and then the decoder's, each in state-dict order.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,6 +16,10 @@ from .native import address, checked, native, workspace
 
 # On a GPU, every block reads a larger LSTM's weights from memory at every step, where cuDNN shares them out.
 _MOST_GPU_HIDDEN = 128
+
+# The last CPU workspace is kept for the next call. A fresh one each time costs page faults and fragments the heap.
+_spare_workspace: deque[Tensor] = deque(maxlen=1)
+_MOST_SPARE_BYTES = 128 << 20
 
 
 class Sizes(NamedTuple):
@@ -141,9 +146,26 @@ def _launch(name: str, sizes: Sizes, weights: Sequence[Tensor], tensors: dict[st
     if cuda.is_gpu(device):
         cuda.launch(name, device, fields)
     elif x.is_cpu:
-        getattr(native, name)(fields, workspace)
+        _launch_on_cpu(name, fields)
     else:
         raise ValueError(f"{name} has kernels for the CPU and for CUDA, but x is on {device}")
+
+
+def _launch_on_cpu(name: str, fields: dict[str, Any]) -> None:
+    try:
+        scratch = _spare_workspace.pop()  # Atomic, so no two threads get the same one.
+    except IndexError:
+        scratch = workspace(0)
+
+    def allocate(size: int) -> Tensor:
+        nonlocal scratch
+        if scratch.numel() < size:
+            scratch = workspace(size)
+        return scratch
+
+    getattr(native, name)(fields, allocate)
+    if scratch.numel() <= _MOST_SPARE_BYTES:
+        _spare_workspace.append(scratch)
 
 
 def _are_float32_on(device: torch.device, weights: Sequence[Tensor]) -> bool:
