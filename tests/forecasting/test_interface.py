@@ -8,7 +8,7 @@ import torch
 from pandas.testing import assert_frame_equal
 
 from thesis_ext import Forecaster
-from thesis_ext.forecasting import NothingToScore, layout
+from thesis_ext.forecasting import NothingToScore, Scores, layout
 from thesis_ext.forecasting.grid import build_grid
 from thesis_ext.io.model_file import save_model
 
@@ -92,6 +92,15 @@ def test_later_rows_never_change_earlier_forecasts(driven):
         bands.append(model.bands(grid, grid.places[1500:1700]))
     for ours, theirs in zip(bands[0].values(), bands[1].values(), strict=True):
         np.testing.assert_array_equal(np.array(ours)[:, :100], np.array(theirs)[:, :100])
+
+
+@pytest.mark.parametrize(
+    ("mae", "words"),
+    [(1.25, "seasonal baseline is better than the model, by 20.0%"), (0.999, "as good as"), (0.9, "better than every")],
+)
+def test_the_verdict_says_plainly_who_won(mae, words):
+    summary = pd.DataFrame({"mae": [mae, 3.0, 1.0, 2.0]}, ["model", "last value", "seasonal", "ridge"])
+    assert words in Scores(summary, None, 1, None, None).verdict()
 
 
 def test_a_backtest_refits_on_the_rows_before_its_start():

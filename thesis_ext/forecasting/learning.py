@@ -52,7 +52,7 @@ class Trial:
 def learn_correction(
     grid: Grid, blend: Blend, training: Ints, validation: Ints, effort: Effort
 ) -> tuple[Correction | None, float | None, list[Trial]]:
-    """The best correction and its β, or None twice if no network helps; and how each β fared.
+    """The correction, or None if it does not help; the best β, or None if all collapse; and how each β fared.
 
     `training` and `validation` are origins. No target after the first validation origin is trained on.
     """
@@ -68,7 +68,7 @@ def learn_correction(
         return None, None, trials
     trial, network = min(alive, key=lambda pair: pair[0].mae)
     correction = task.trusted(network)
-    return (correction, trial.beta, trials) if correction.weight or correction.power else (None, None, trials)
+    return correction if correction.weight or correction.power else None, trial.beta, trials
 
 
 class _Task:
@@ -103,8 +103,9 @@ class _Task:
         best_nll, best_kl, kl, best_step, step = math.inf, 0.0, 0.0, 0, 0
         while step < min(effort.max_steps, 1.5 * best_step + _PATIENCE):
             stretch = min(max(10, step // 8), effort.max_steps - step)
-            for step in range(step + 1, step + stretch + 1):  # noqa: B020
+            for _ in range(stretch):
                 trainer.step()
+                step += 1
                 _move_towards(average, trainer.model, 1 / (1 + 0.1 * step))
             nll, kl = effort.world.share(measure(average, self.held_out, WINDOW - STRIDE))
             if nll < best_nll:
@@ -119,9 +120,9 @@ class _Task:
 
     def trusted(self, network: CausalIB) -> Correction:
         """Weigh the network's change and its spread by how surely they help across the validation rows."""
-        change, width = Correction(network, self.units, 1.0, 1.0).forecast(self.grid, self.blend, self.origins)
         if len(self.origins) < 3 * max(self.grid.layout.horizon, _BLOCKS):  # Too few independent forecasts to tell.
             return Correction(network, self.units, 0.0, 0.0)
+        change, width = Correction(network, self.units, 1.0, 1.0).forecast(self.grid, self.blend, self.origins)
         weight = float(min(np.linspace(0, 1, 11), key=lambda weight: float(log_error(self.errors - weight * change))))
         weight *= _trust(np.abs(self.errors) - np.abs(self.errors - weight * change))
         sizes = np.abs(self.errors - weight * change) / self.grid.volatility[self.origins, None]

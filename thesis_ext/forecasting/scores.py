@@ -34,8 +34,8 @@ class Scores:
         rival = mae.drop(MODEL).idxmin()
         ours, theirs = float(mae[MODEL]), float(mae.drop(MODEL).min())
         figures = f"MAE {ours:.5g} for the model, {theirs:.5g} for {rival}"
-        if abs(ours - theirs) <= 5e-4 * theirs:
-            return f"The model is no better than the {rival} baseline ({figures})."
+        if -5e-4 * theirs <= theirs - ours <= 5e-3 * theirs:
+            return f"The {rival} baseline is as good as the model ({figures})."
         if theirs < ours:
             return f"The {rival} baseline is better than the model, by {1 - theirs / ours:.1%} ({figures})."
         return f"The model is better than every baseline, by {1 - ours / theirs:.1%} or more ({figures})."
