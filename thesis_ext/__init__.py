@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from .bottleneck import CausalIB as CausalIB
     from .forecasting import Forecaster as Forecaster
     from .io.series import read_series as read_series
-    from .surface.model import SurfaceModel as SurfaceModel
-    from .surface.training import fit_surface as fit_surface
     from .projection import AdamSolver as AdamSolver
     from .projection import ManifoldProjection as ManifoldProjection
     from .projection import Projection as Projection
     from .projection import QuasiNewtonSolver as QuasiNewtonSolver
     from .projection import Status as Status
+    from .surface.model import SurfaceModel as SurfaceModel
+    from .surface.training import fit_surface as fit_surface
 
 
 __version__ = "0.1.0"
