@@ -22,6 +22,7 @@ from thesis_ext.surface.start import FirstLatents, rescale_weights
 
 _WARM_STEPS = QuasiNewtonSolver(tol=0.0, max_evaluations=3)
 _FRESH_STEPS = QuasiNewtonSolver(max_evaluations=20)
+_BATCHES_PER_PROJECTION = 6
 _MOST_REANCHORED_DIMS = 3
 _LONGEST_MOVE = 0.2  # Of a latent in one visit, as a share of the latents' spread.
 _JITTER = 0.2
@@ -60,7 +61,7 @@ def fit_surface(
         solver: Projects every batch afresh with this solver, as the thesis did with `AdamSolver.thesis()`.
         batch_size: Rows in a step, over all processes. By default from 32 to 250, following the number of rows.
         learning_rate: The peak of Adam's rate, which rises and then falls to zero. By default 0.005, or 0.001 for a
-            decoder that already fits.
+            decoder that already fits. Layers that were rescaled to large weights get up to four times as much.
         prior: The weight of ‖t‖² in the projections, in training and in the layer.
         seed: The same seed, decoder and number of threads give the same weights.
         progress: Whether to draw a progress bar, in terminals and notebooks.
@@ -145,17 +146,14 @@ class Trainer:
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
         _set_modes(training_flags)
         running = 0.0
-        for step, positions in enumerate(self._batches(plan)):
+        for step, (x, latents) in enumerate(self._projected_batches(plan)):
             if step == int(_TRAINING_MODE * plan.steps):
                 self.decoder.eval()
                 self.world.broadcast(self.decoder.buffers())
             done = (step + 0.5) / plan.steps
             for group, factor in zip(optimizer.param_groups, self.rate_factors, strict=True):
                 group["lr"] = rate * _rate_shape(done) * factor
-            x = self.rows[positions]
-            if done > self.latents_held:
-                self._project(x, positions)
-            distance = self._descend(optimizer, x, self.latents[positions])
+            distance = self._descend(optimizer, x, latents)
             running += (distance - running) / min(step + 1, 50)
             yield running
         if running**2 > 1.5 * self.components.variance > 0:
@@ -187,15 +185,28 @@ class Trainer:
         layer = ManifoldProjection(self.decoder, shape, solver=_FRESH_STEPS, anchors=anchors, prior=prior)
         return torch.cat([layer.solve(x).latents for x in self.rows]).nan_to_num(0.0)
 
-    def _batches(self, plan: Plan) -> Iterator[Tensor]:
-        for epoch in range(plan.epochs):
-            # A row on a curve or a sheet cannot slide to another fold that has come closer. In more dimensions it can.
-            if self.warm and self.components.dim <= _MOST_REANCHORED_DIMS and epoch / plan.epochs > self.latents_held:
-                self.latents = self._project_afresh(self._some_latents(1024))
-            if self.warm:  # The solver takes its metric from the anchors.
-                self.layer.solver, self.layer.anchors = _WARM_STEPS, self._some_latents(256)
-            for _ in range(plan.passes):
-                yield from torch.randperm(len(self.rows), device="cpu").tensor_split(plan.batches)
+    def _projected_batches(self, plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows and their latents. Warm projections take a few batches at once, which share the layer's set-up."""
+        together = min(_BATCHES_PER_PROJECTION, math.ceil(plan.batches / 3)) if self.warm else 1
+        passes = plan.epochs * plan.passes
+        for turn in range(passes):
+            if self.warm and turn % plan.passes == 0:
+                self._begin_epoch(turn / passes)
+            batches = torch.randperm(len(self.rows), device="cpu").tensor_split(plan.batches)
+            for first in range(0, plan.batches, together):
+                group = batches[first : first + together]
+                positions, sizes = torch.cat(group), [len(batch) for batch in group]
+                x = self.rows[positions]
+                if (turn + first / plan.batches) / passes >= self.latents_held:
+                    self._project(x, positions)
+                yield from zip(x.split(sizes), self.latents[positions].split(sizes), strict=True)
+
+    def _begin_epoch(self, done: float) -> None:
+        # A row on a curve or a sheet cannot slide to another fold that has come closer. In more dimensions it can.
+        if self.components.dim <= _MOST_REANCHORED_DIMS and done > self.latents_held:
+            self.latents = self._project_afresh(self._some_latents(1024))
+        self.layer.solver = _WARM_STEPS
+        self.layer.anchors = self._some_latents(256)  # They give the solver its metric.
 
     def _project(self, x: Tensor, positions: Tensor) -> None:
         before = self.latents[positions]
@@ -205,8 +216,7 @@ class Trainer:
 
     def _descend(self, optimizer: torch.optim.Optimizer, x: Tensor, latents: Tensor) -> float:
         """One step on the weights. By Danskin's theorem the latents count as constants."""
-        if self.jitter:
-            latents = latents + self.jitter * self.spread * torch.randn_like(latents)
+        latents = latents + self.jitter * self.spread * torch.randn_like(latents)
         with torch.enable_grad():
             distance = residuals(self.decoder(latents), x).flatten(1).norm(dim=1).mean()
         if not distance.isfinite():
