@@ -153,3 +153,15 @@ def test_a_fit_that_diverges_puts_the_weights_back():
     with pytest.raises(ValueError, match="diverged"):
         tx.fit_surface(decoder, saddle(64), epochs=1, learning_rate=1e20)
     torch.testing.assert_close(decoder.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_data_set_object_is_refused():
+    with pytest.raises(TypeError, match="one tensor or array"):
+        tx.fit_surface(small(), torch.utils.data.TensorDataset(saddle(9)))
+
+
+def test_a_model_trains_under_inference_mode():
+    model = tx.SurfaceModel(hidden_sizes=(8,), epochs=1)
+    with torch.inference_mode():
+        inside = model.fit(saddle(20)).project(saddle(5))
+    np.testing.assert_array_equal(inside, model.fit(saddle(20)).project(saddle(5)))

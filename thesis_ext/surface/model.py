@@ -100,7 +100,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def fit(self, X: Any, y: object = None) -> Self:
         """Learn the surface. Raises `ValueError` for an infinity, an empty column, or too few rows or columns."""
         fitted = type(self)(**self.get_params())  # A fit that fails or is interrupted leaves this model as it was.
-        fitted._fit(Input.of(X))
+        with torch.inference_mode(False):
+            fitted._fit(Input.of(X))
         self.__dict__.update(vars(fitted))
         return self
 

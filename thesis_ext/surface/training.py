@@ -74,6 +74,8 @@ def fit_surface(
     """
     world = World.of(distributed)
     layer = ManifoldProjection(decoder, latent_shape, solver=solver, prior=prior, seed=seed)
+    if any(parameter.is_inference() for parameter in decoder.parameters()):
+        raise ValueError("expected a decoder that can be trained, got one made under torch.inference_mode")
     if learning_rate is not None and not (isinstance(learning_rate, Real) and 0 < learning_rate < math.inf):
         raise ValueError(f"expected learning_rate to be a positive number, got {learning_rate!r}")
     with torch.inference_mode(False), torch.no_grad(), _isolated(decoder, seed + world.rank) as training_flags:
@@ -279,6 +281,8 @@ def _checked_rows(data: Indexable, layer: ManifoldProjection, world: World) -> R
         raise TypeError(f"expected a decoder in float32 or float64, got {weights[0].dtype}")
     if hasattr(data, "to_numpy") or isinstance(data, Sequence):
         data = np.asarray(data, dtype=np.float64)
+    if not hasattr(data, "__getitem__") or isinstance(data, torch.utils.data.Dataset):
+        raise TypeError(f"expected data as one tensor or array, which may be memory-mapped, got {type(data).__name__}")
     if len(data) < 2 * world.size:
         raise ValueError(f"expected at least {2 * world.size} rows of data, got {len(data)}")
     points = layer.decoder(weights[0].new_zeros(2, *layer.latent_shape))
