@@ -15,6 +15,9 @@ def test_loss(benchmark, device, shape, runner):
     bench, target = Bench(benchmark, device), TARGETS.get(runner) if shape in THESIS else None
     group, shape = f"bottleneck loss, {shape}", shape._replace(batch=bench.rows(shape.batch))
     model, *data = shape.build(device)
+    if bench.toy:  # A replay writes nll and kl again, and the shim's graph, unlike CUDA's, does not hold their memory.
+        outputs = []
+        model.register_forward_hook(lambda module, inputs, output: outputs.append(output))
     step = torch_step(model, *data, ours=runner.startswith("ours"))
     answer, timed = bench.prepare(step, runner.endswith("graph"), data)
     bench.time(timed, group, ours=runner == "ours", target=target, quality=shape.check(answer))
