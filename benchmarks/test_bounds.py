@@ -22,17 +22,28 @@ def scikit_learn():
     return np.mean(scores["train_score"] - scores["test_score"])
 
 
-@pytest.mark.benchmark(group="gap of a ridge classifier on digits, 100 runs")
-@pytest.mark.parametrize("measure", [ours, scikit_learn])
-def test_gap(benchmark, measure):
-    gap = ours()
-    assert abs(gap.value - scikit_learn()) < 5 * gap.stderr
-    benchmark.pedantic(measure, rounds=3)
+CONTENDERS = {"thesis-ext": lambda: ours().value, "scikit-learn's cross_validate": scikit_learn}
 
 
-@pytest.mark.benchmark(group="exact bounds")
-def test_median_of_five(benchmark):
+@pytest.fixture(scope="module")
+def reference():
+    return ours()
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
+def test_gap(measure, reference, contender):
+    def check(gap):
+        assert abs(gap - reference.value) < 5 * reference.stderr
+        return f"gap {gap:.4f}"
+
+    measure(f"Bounds: the gap of a ridge classifier on digits, {RUNS} runs", contender, CONTENDERS[contender], check)
+
+
+def test_median_of_five(measure):
     distances = np.abs(np.subtract.outer(range(3), range(3)))
     problem = ([0.5, 0.3, 0.2], lambda S: np.eye(3)[np.sort(S)[2]], distances, distances, 5)
-    exact = benchmark.pedantic(bounds.finite_learner, problem, rounds=5, warmup_rounds=1)
-    assert exact.wasserstein == pytest.approx(0.273987, abs=1e-6)
+
+    def check(exact):
+        assert exact.wasserstein == pytest.approx(0.273987, abs=1e-6)
+
+    measure("Bounds: exact, for the median of five", "thesis-ext", lambda: bounds.finite_learner(*problem), check)

@@ -28,4 +28,4 @@ def check(forecaster):
 def test_fit(measure, monkeypatch, contender):
     if contender != "thesis-ext":
         monkeypatch.setattr(model, "can_fuse", lambda weights: False)
-    measure("Forecasting: a whole fit, 10,000 hourly rows, 300 steps", contender, fit, check)
+    measure("Forecasting: a whole fit, 10,000 hourly rows, 300 steps", contender, fit, check, once=True)

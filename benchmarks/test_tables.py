@@ -26,9 +26,14 @@ def path(frame, tmp_path_factory):
     return path
 
 
-@pytest.mark.benchmark(group="a million rows of a time and five numbers")
-@pytest.mark.parametrize("read", [tx.read_series, pandas_told_the_format])
-def test_read(benchmark, read, path, frame):
-    result = benchmark.pedantic(read, (path,), rounds=2)
-    assert result.index.equals(frame.index)
-    np.testing.assert_array_equal(result, frame)
+READERS = {"thesis-ext": tx.read_series, "pandas.read_csv, told the format": pandas_told_the_format}
+
+
+@pytest.mark.parametrize("contender", READERS)
+def test_read(measure, contender, path, frame):
+    def check(result):
+        assert result.index.equals(frame.index)
+        np.testing.assert_array_equal(result, frame)
+
+    read = READERS[contender]
+    measure(f"Tables: {ROWS:,} rows of a time and five numbers", contender, lambda: read(path), check, once=True)
