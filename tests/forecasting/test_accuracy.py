@@ -108,6 +108,20 @@ def test_a_constant_is_forecast_exactly(value):
     np.testing.assert_array_equal(forecaster.backtest(frame), [[0, 0, 1]] * 4)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "scale"),
+    [(np.full(900, 5.0), 1e-3), (np.zeros(900), 100.0), (np.arange(900.0), 1.0), (np.arange(900) % 7 * 3.0, 1.0)],
+)
+def test_intervals_open_when_a_series_that_was_exact_starts_to_move(pattern, scale):
+    moves = np.random.RandomState(0).standard_normal(900) * (np.arange(900) >= 200)
+    frame = framed(pattern + scale * moves.cumsum(), "D")
+    forecaster = hasty(4).fit(frame.iloc[:200])
+    np.testing.assert_allclose(forecaster.evaluate(frame).by_lead.loc["model", "coverage"], 0.9, atol=0.05)
+    with pytest.warns(UserWarning, match="rest on the latest errors"):
+        assert forecaster.predict(frame.iloc[:201]).eval("lower < upper").all()
+    assert forecaster.evaluate(frame.iloc[:204]).summary.loc["model", "coverage"] == 0  # Nothing gave the move away.
+
+
 def test_counts_stop_at_zero_but_a_falling_temperature_does_not():
     counts = framed(np.random.RandomState(0).poisson(0.1, 300), "D")
     forecast = hasty(5).fit(counts).predict(counts)

@@ -71,6 +71,24 @@ def test_bad_use_is_named_and_writes_nothing(line, message):
     assert [path.name for path in Path().iterdir()] == ["forecast.csv"]
 
 
+@pytest.mark.parametrize("name", ["forecast.csv", "report.json", "forecast.png", "model.safetensors"])
+def test_another_program_s_file_is_not_overwritten(name):
+    daily_wave(60).rename_axis("time").to_csv("data.csv")
+    Path(name).write_text('{"mine": 1}')
+    with pytest.raises(FileExistsError, match="not the result of an earlier forecast"):
+        forecast("data.csv --target y --horizon 2 -o .")
+    assert Path(name).read_text() == '{"mine": 1}'
+
+
+def test_a_kept_number_stays_data_for_the_saved_model_which_may_replace_its_own_results():
+    frame = daily_wave(60).rename_axis("time")
+    frame.iloc[[20, -1], 0] = -200
+    frame.to_csv("data.csv")
+    for line in ("--target y --horizon 2 --keep=-200", "--model forecast"):
+        assert "read as missing" not in forecast(f"data.csv {line}")
+        assert pd.read_csv("forecast/forecast.csv")["time"][0] == "2021-01-03 12:00:00"
+
+
 def test_two_processes_train_as_well_as_one(monkeypatch):
     squared_driver(600).rename_axis("time").to_csv("data.csv")
     line = "data.csv --target y --horizon 1 --beta 0.01"

@@ -9,6 +9,8 @@ from pandas.testing import assert_frame_equal
 
 from thesis_ext import Forecaster
 from thesis_ext.forecasting import NothingToScore, Scores, layout
+from thesis_ext.forecasting.codes import Codes
+from thesis_ext.forecasting.frames import read_history
 from thesis_ext.forecasting.grid import build_grid
 from thesis_ext.io.model_file import save_model
 
@@ -56,6 +58,23 @@ def test_rows_between_the_target_s_steps_do_not_shift_its_seasons():
     assert_frame_equal(hasty(4).fit(finer).predict(finer), hasty(4).fit(frame).predict(frame))
 
 
+@pytest.mark.parametrize(
+    ("freq", "row", "later"),
+    [("D", -1, "9h"), ("D", -1, "21h"), ("MS", -1, "27D"), ("B", -1, "1D"), ("B", -6, "1D"), ("h", -2, "2min")],
+)
+def test_an_extra_row_neither_shifts_the_forecast_nor_displaces_its_neighbour(freq, row, later):
+    frame = daily_wave(100, freq=freq, start="2021-01-04")
+    untidy = pd.concat([frame, framed([45.0], start=frame.index[row] + pd.Timedelta(later), x=np.nan)])
+    forecaster = hasty(3).fit(untidy)
+    assert_frame_equal(forecaster.predict(untidy), hasty(3).fit(frame).predict(frame))
+    assert forecaster.report_["off_step"] == 1
+
+
+def test_a_model_of_working_days_refuses_rows_for_every_day():
+    with pytest.raises(ValueError, match=r"1 working day.*these rows are 1 day apart"):
+        hasty(3).fit(daily_wave(100, freq="B")).predict(daily_wave(100, freq="D"))
+
+
 def test_time_zones_follow_elapsed_time_and_the_fitted_clock():
     frame = daily_wave(640, start="2021-03-01", tz="Europe/Berlin")
     forecaster = hasty(24).fit(frame)
@@ -88,7 +107,7 @@ def test_later_rows_never_change_earlier_forecasts(driven):
     model = forecaster._fitted()
     bands = []
     for each in (frame, changed):
-        grid = build_grid(forecaster._read_newer(each), model.layout)
+        grid = build_grid(read_history(each, "y", Codes()), model.layout)
         bands.append(model.bands(grid, grid.places[1500:1700]))
     for ours, theirs in zip(bands[0].values(), bands[1].values(), strict=True):
         np.testing.assert_array_equal(np.array(ours)[:, :100], np.array(theirs)[:, :100])
@@ -156,7 +175,17 @@ def test_a_damaged_model_file_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"horizon": 0}, {"horizon": 2.5}, {"horizon": 2001}, {"level": 90}, {"beta": -1}, {"beta": []}, {"max_steps": 0}],
+    [
+        {"horizon": 0},
+        {"horizon": 2.5},
+        {"horizon": 2001},
+        {"level": 90},
+        {"beta": -1},
+        {"beta": []},
+        {"max_steps": 0},
+        {"device": "abacus"},
+        {"device": "cuda:99"},
+    ],
 )
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -184,6 +213,7 @@ def test_bad_frames_are_named(spoil, message):
     ("spoil", "message"),
     [
         (lambda frame: frame.drop(columns="x"), "no column 'x'"),
+        (lambda frame: frame.assign(x="n/a"), "needs column 'x', but it holds text"),
         (lambda frame: frame.iloc[-5:], r"needs at least \d+ rows"),
         (lambda frame: frame.iloc[::6], "step is 1 hour, but these rows are 6 hours apart"),
         (lambda frame: frame.resample("15min").ffill(), "15 minutes apart"),

@@ -67,6 +67,7 @@ def forecast(
             betas = SWEEP_BETAS if beta_sweep else beta
             options: dict[str, Any] = {
                 "beta": betas,
+                "keep": reading.get("keep", ()),
                 "device": usable_device(device),
                 "distributed": world.size > 1,
                 "progress": True,
@@ -75,19 +76,20 @@ def forecast(
         else:
             forecaster = Forecaster.load(model / outputs.MODEL if model.is_dir() else model)
             _check_agreement(forecaster, target=target, horizon=horizon, level=level)
+            reading["keep"] = forecaster.keep = [*forecaster.keep, *reading.get("keep", ())]
         frame, report = load_series(file, **reading)
         say(str(report))
         find_column(frame.columns, forecaster.target, report.left_out)
-        scores = _train(forecaster, frame, say) if model is None else _score_saved(forecaster, frame, say)
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as cautions:
+            scores = _train(forecaster, frame, say) if model is None else _score_saved(forecaster, frame, say)
             future = forecaster.predict(frame)
     if world.leads:
         names = outputs.write_outputs(
             out, forecaster, frame, future, scores, report.as_dict(), model is None, beta_sweep
         )
         _print_forecast(forecaster, frame, future)
-        for caution in cautions:
-            typer.echo(f"Note: {caution.message}.")
+        for caution in dict.fromkeys(str(each.message) for each in cautions):
+            typer.echo(f"Note: {caution}.")
         typer.echo(f"\nWrote {', '.join(names)} to {out}")
 
 
@@ -107,6 +109,8 @@ def _train(forecaster: "Forecaster", frame: "pd.DataFrame", say: Say) -> "Scores
     fit = forecaster.fit(frame).report_
     for name, reason in fit["left_out"].items():
         say(f"Left out {name!r}: {reason}.")
+    if fit["off_step"]:
+        say(f"Values of the target that were dropped because they lie between its steps: {fit['off_step']:,}.")
     if fit["spikes_clipped"]:
         say(f"Values of the target so extreme that they were clipped for training: {fit['spikes_clipped']:,}.")
     return scores

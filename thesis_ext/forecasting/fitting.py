@@ -37,7 +37,7 @@ def fit_model(history: History, horizon: int, level: float, effort: Effort) -> t
     ridge = fit_ridge(calm, origins[origins + horizon <= split], choice)
     blend = Blend(ridge, choice.repeats, blend_weights(choice, horizon))
     correction, beta, trials = learn_correction(calm, blend, training, validation, effort)
-    model = Model(layout, _best_season(grid, origins), blend, correction, {})
+    model = Model(layout, level, _best_season(grid, origins), blend, correction, {})
     fitted, held_out = _relative_errors(model, grid, training), _relative_errors(model, grid, validation)
     widths = {name: half_widths(held_out[name], fitted[name], len(validation), level) for name in held_out}
     # The latest rows matter most, so the ridge forecast is fitted again with them once they have served to validate.
@@ -53,6 +53,9 @@ def fit_model(history: History, horizon: int, level: float, effort: Effort) -> t
         "missing": len(history.index) - len(known),
         "gaps": int(np.count_nonzero(absent)),
         "duplicates": history.duplicates,
+        "off_step": history.off_step,
+        "missing_codes": history.codes,
+        "ranges": _ranges(history, layout.columns[1:]),
         "spikes_clipped": clipped,
         "columns": layout.columns[1:],
         "left_out": left_out,
@@ -72,6 +75,11 @@ def check_rows(history: History, needed: int, purpose: str) -> None:
         raise ValueError(
             f"{purpose} needs at least {needed:,} rows with a value of {history.target.name!r}, but there are {rows:,}"
         )
+
+
+def _ranges(history: History, others: list[str]) -> dict[str, list[float]]:
+    columns = [history.target, *(history.others[name] for name in others)]
+    return {str(column.name): [float(column.min()), float(column.max())] for column in columns}
 
 
 def _without_spikes(grid: Grid) -> tuple[Grid, int]:

@@ -15,6 +15,7 @@ from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.model_file import load_model, save_model
 from thesis_ext.io.step import infer_step
 
+from .codes import Codes, describe_codes
 from .fitting import check_rows, fit_model
 from .frames import Frame, History, read_history
 from .grid import WINDOW, build_grid
@@ -35,6 +36,7 @@ class Forecaster:
 
     A `CausalIB` corrects a blend of ridge regression and naive forecasts, as far as validation rows bear it out.
     Frames need times, in their index or in one column. Rows may come in any order, and have gaps and missing values.
+    A code such as -9999 is read as missing, with a warning, by the same rules as in `read_series`.
 
     Args:
         target: The column to forecast, in any letter case.
@@ -43,6 +45,7 @@ class Forecaster:
         random_state: Seeds the training. Equal seeds give equal results, for equal numbers of threads.
         beta: The weight of the KL term, or several to choose from. By default 0.01, 0.1 and 1 are tried.
         max_steps: The most training steps for each β. Training usually stops well before.
+        keep: Numbers that are data although they look like a code for "no value".
         device: Where to train. Forecasts are always made on the CPU.
         distributed: Share each batch among the processes of the default torch.distributed group. Each must fit the
             same frame, and each ends with the same model.
@@ -63,6 +66,7 @@ class Forecaster:
         *,
         beta: float | Sequence[float] | None = None,
         max_steps: int = 3000,
+        keep: float | Sequence[float] = (),
         device: str | torch.device = "cpu",
         distributed: bool = False,
         progress: bool = False,
@@ -76,7 +80,8 @@ class Forecaster:
         self.beta: float | list[float] | None = None if beta is None else np.asarray(beta, np.float64).tolist()
         if not self._betas() or not all(0 <= each < math.inf for each in self._betas()):
             raise ValueError(f"beta must be one or more finite numbers, none negative, got {beta!r}")
-        self.device, self.distributed, self.progress = torch.device(device), distributed, progress
+        self.keep: list[float] = np.asarray(keep, np.float64).ravel().tolist()
+        self.device, self.distributed, self.progress = _training_device(device), distributed, progress
         self._model: Model | None = None
 
     def fit(self, frame: Frame) -> Self:
@@ -86,12 +91,12 @@ class Forecaster:
             ValueError: If the target is absent or not numeric, has fewer than 2·horizon + 16 values, or has very
                 uneven times; or if `beta` is one number, and the code collapses under it.
         """
-        return self._fit(read_history(frame, self.target))
+        return self._fit(_read(frame, self.target, Codes(self.keep)))
 
     def predict(self, frame: Frame) -> pd.DataFrame:
         """Forecast the `horizon` steps after the target's last value in `frame`, without training.
 
-        Warns if another column has no recent values, or if the forecast falls back on a baseline.
+        Warns of missing codes, of columns with no recent values, and if the series no longer behaves as in the fit.
 
         Returns:
             Columns mean, lower and upper, in the target's units, indexed by time in the frame's zone.
@@ -99,7 +104,7 @@ class Forecaster:
         Raises:
             ValueError: If `frame` lacks a column that the fit used, has another step, or is too short.
         """
-        model, history = self._fitted(), self._read_newer(frame)
+        model, history = self._fitted(), self._suited(_read(frame, self.target, self._codes()))
         grid = build_grid(history, model.layout)
         for caution in model.cautions(grid):
             warnings.warn(caution, stacklevel=2)
@@ -112,7 +117,7 @@ class Forecaster:
 
         Raises `NothingToScore`, a ValueError, if there are none.
         """
-        model, history = self._fitted(), self._read_newer(frame)
+        model, history = self._fitted(), self._suited(_read(frame, self.target, self._codes()))
         first = history.known[model.rows_needed - 1]
         return score_model(model, history, max(history.as_time(self.report_["end"]), first))
 
@@ -128,7 +133,7 @@ class Forecaster:
 
     def backtest_scores(self, frame: Frame, start: pd.Timestamp | str | None = None) -> Scores:
         """`backtest`, with the scores of each lead and a verdict."""
-        history = read_history(frame, self.target)
+        history = read_history(frame, self.target, Codes(self.keep))
         known, needed = history.known, rows_needed(self.horizon)
         if start is None:
             check_rows(history, needed + _LEAST_SCORED_ROWS, f"backtesting a horizon of {self.horizon:,}")
@@ -141,8 +146,13 @@ class Forecaster:
                     f"{rows:,} and {len(known) - rows:,}"
                 )
         clone = Forecaster(**self._settings(), device=self.device, distributed=self.distributed, progress=self.progress)
-        clone._fit(history.between(known[0], known[rows - 1]))
-        return score_model(clone._fitted(), history, known[rows - 1])
+        # Read afresh, so that later rows have no say even in which of the earlier numbers are codes.
+        clone._fit(read_history(frame, self.target, Codes(self.keep), until=known[rows - 1]))
+        return score_model(clone._fitted(), _read(frame, self.target, clone._codes()), known[rows - 1])
+
+    def observed(self, frame: Frame) -> pd.Series:
+        """The target as `predict` reads it from `frame`: one row for each step, in order, with NaN for codes."""
+        return read_history(frame, self.target, self._codes()).target
 
     def describe(self) -> str:
         """In plain words, what the fitted forecast consists of, and why."""
@@ -167,7 +177,8 @@ class Forecaster:
         tensors, settings = load_model(path, _KIND)
         try:
             forecaster = cls(**settings["forecaster"])
-            forecaster._model, forecaster.report_ = Model.from_parts(tensors, settings["model"]), settings["report"]
+            forecaster._model = Model.from_parts(tensors, settings["model"], forecaster.level)
+            forecaster.report_ = settings["report"]
         except (KeyError, TypeError, RuntimeError) as error:
             raise ValueError(f"the forecaster in {path} is damaged ({error!r})") from error
         return forecaster
@@ -196,7 +207,7 @@ class Forecaster:
         return DEFAULT_BETAS if self.beta is None else np.ravel(self.beta).tolist()
 
     def _settings(self) -> dict[str, Any]:
-        names = "horizon", "level", "random_state", "beta", "max_steps"
+        names = "horizon", "level", "random_state", "beta", "max_steps", "keep"
         return {"target": str(self.target)} | {name: getattr(self, name) for name in names}
 
     def _fitted(self) -> Model:
@@ -204,15 +215,36 @@ class Forecaster:
             raise ValueError("this Forecaster is not fitted; call fit first, or read a saved one with Forecaster.load")
         return self._model
 
-    def _read_newer(self, frame: Frame) -> History:
+    def _codes(self) -> Codes:
+        self._fitted()
+        return Codes(self.keep, self.report_.get("missing_codes", {}), self.report_.get("ranges", {}))
+
+    def _suited(self, history: History) -> History:
         layout = self._fitted().layout
-        history = read_history(frame, layout.columns[0])
         check_rows(history, self._fitted().rows_needed, "a forecast with this model")
         latest = history.known[-max(layout.reach, WINDOW) :]
         distances = layout.step.distances(latest)
-        if np.median(distances) < 0.8 or (distances.min() > 1.2 and infer_step(latest) != layout.step):
+        days_off = layout.step.unit == "working days" and np.mean(distances == 0) > 0.1
+        if np.median(distances) < 0.8 or ((days_off or distances.min() > 1.2) and infer_step(latest) != layout.step):
             raise ValueError(f"the model's step is {layout.step}, but these rows are {infer_step(latest)} apart")
         return history
+
+
+def _read(frame: Frame, target: str, codes: Codes) -> History:
+    history = read_history(frame, target, codes)
+    for sentence in describe_codes(history.codes):
+        warnings.warn(sentence, stacklevel=3)
+    return history
+
+
+def _training_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"device must name a torch device, such as cpu or cuda, got {name!r}") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"there is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
 
 
 def _whole_number(name: str, value: int, least: int, most: int) -> int:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from thesis_ext.io.columns import find_column, listing
 from thesis_ext.io.step import Step, infer_step
 
+from .codes import Codes
+
 Frame = pd.DataFrame | pd.Series
 _LARGEST = 1e100  # Anything larger is as good as infinite: its square would overflow.
 _MOST_CONFLICTS = 0.25  # When a larger share of the times have differing values, the frame holds several series.
@@ -23,6 +25,8 @@ class History:
     others: pd.DataFrame
     duplicates: int  # Rows merged into another with the same time.
     left_out: dict[str, str]  # Why each other column cannot be used.
+    codes: dict[str, list[float]]  # The numbers that were read as missing, in each column that has any.
+    off_step: int = 0  # Values of the target that were dropped because they lie between its steps.
 
     @property
     def index(self) -> pd.DatetimeIndex:
@@ -35,7 +39,7 @@ class History:
 
     def between(self, first: pd.Timestamp, last: pd.Timestamp) -> "History":
         """The rows from `first` to `last`, both included."""
-        return History(self.target.loc[first:last], self.others.loc[first:last], self.duplicates, self.left_out)
+        return replace(self, target=self.target.loc[first:last], others=self.others.loc[first:last])
 
     def as_time(self, time: pd.Timestamp | str) -> pd.Timestamp:
         """`time` on this history's clock. A time without a zone is read as local."""
@@ -45,9 +49,10 @@ class History:
         return stamp.tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
 
 
-def read_history(frame: Frame, target: str) -> History:
-    """Sort the rows, average those with the same time, and read infinities as missing. `frame` is not changed.
+def read_history(frame: Frame, target: str, codes: Codes, until: pd.Timestamp | None = None) -> History:
+    """Sort the rows, average those with the same time, and read infinities and codes as missing. `frame` is unchanged.
 
+    Rows after `until` are not looked at.
     Raises ValueError if the frame has no times, no values of `target`, or several series in one column.
     """
     if isinstance(frame, pd.Series):
@@ -55,14 +60,17 @@ def read_history(frame: Frame, target: str) -> History:
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"expected a pandas DataFrame, got {type(frame).__name__}; read_series reads one from a file")
     frame = _on_time_axis(frame)
+    frame = frame if until is None else frame.loc[frame.index <= until]
     name = str(find_column(frame.columns, target))
     numbers, left_out = _numeric_columns(frame)
     if name in left_out:
         raise ValueError(f"column {name!r} cannot be forecast: {left_out[name]}")
+    numbers, found = codes.blank(numbers)
     merged = _merge_repeats(numbers, name)
-    history = History(merged[name], merged.drop(columns=name), len(numbers) - len(merged), left_out)
+    history = History(merged[name], merged.drop(columns=name), len(numbers) - len(merged), left_out, found)
     if history.known.empty:
-        raise ValueError(f"column {name!r} has no values that are numbers below {_LARGEST:g}")
+        but = f"other than the missing code {found[name][0]:.10g}" if name in found else f"below {_LARGEST:g}"
+        raise ValueError(f"column {name!r} has no values that are numbers {but}")
     return _on_the_target_s_step(history.between(history.known[0], history.known[-1]))
 
 
@@ -99,12 +107,28 @@ def _on_the_target_s_step(history: History) -> History:
         return history
     step, known = infer_step(history.known), history.target.notna().to_numpy()
     between = np.minimum(*_to_neighbours(step, history.index)) < 0.75
-    extra = np.add(*_to_neighbours(step, history.known)) < 1.1
+    extra = _off_step(step, history.known)
     between[known] = extra & (extra.mean() < 0.1)  # Many extra values mean uneven times, which a fit refuses.
     if not between.any():
         return history
-    others = history.others.groupby(np.cumsum(~between) + between).last().set_axis(history.index[~between])
-    return replace(history, target=history.target[~between], others=others)
+    kept = history.index[~between]
+    others = history.others.groupby(np.cumsum(~between) + between).last().iloc[: len(kept)].set_axis(kept)
+    history = replace(history, target=history.target[~between], others=others, off_step=int(between[known].sum()))
+    return history.between(history.known[0], history.known[-1])
+
+
+def _off_step(step: Step, times: pd.DatetimeIndex) -> NDArray[np.bool_]:
+    """Which times fall on a day off, or between two steps, or early after the last, as today's reading so far does."""
+    working = np.array([day == "1" or step.unit != "working days" for day in step.weekdays])[times.day_of_week]
+    before, after = _to_neighbours(step, times[working])
+    extra = (before + after < 1.1) & (before != 1) & (after != 1)
+    if step.unit == "months":
+        extra[-1] = before[-1] < 0.75 or (times[-1].year, times[-1].month) == (times[-2].year, times[-2].month)
+    else:
+        extra[-1] = len(extra) > 1 and before[-1] < 0.95 and before[-2] == 1
+    off = ~working
+    off[working] = extra
+    return np.asarray(off)
 
 
 def _to_neighbours(step: Step, index: pd.DatetimeIndex) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

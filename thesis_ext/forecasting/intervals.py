@@ -1,10 +1,13 @@
 """Calibrating prediction intervals on errors that the model was not fitted to."""
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
 from .layout import Floats
+
+RECENT_ERRORS = 24
 
 
 def mean_size(errors: NDArray[np.floating]) -> Floats:
@@ -40,6 +43,17 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
     share = independent / (independent + 100)
     caution = stats.t.ppf(0.5 + level / 2, independent) / stats.norm.ppf(0.5 + level / 2)
     return growth * np.maximum(share * own + (1 - share) * pooled, np.nanquantile(np.abs(both) / unit, level)) * caution
+
+
+def recent_half_widths(errors: Floats, level: float) -> Floats:
+    """Intervals from the latest errors alone, for a forecast that made none in the fit.
+
+    Both arrays are (consecutive origins, horizon). Each origin uses only the errors that are known by then.
+    """
+    known = pd.DataFrame({lead: pd.Series(each**2).shift(lead) for lead, each in enumerate(errors.T, 1)})
+    sizes = np.sqrt(known.rolling(RECENT_ERRORS, min_periods=1).mean().fillna(0.0).to_numpy().clip(0))
+    # The errors of far leads are known late, so those are at least as wide as the nearer ones.
+    return np.asarray(np.maximum.accumulate(sizes, axis=1) * stats.t.ppf(0.5 + level / 2, RECENT_ERRORS))
 
 
 def _independent_share(sizes: Floats) -> float:

@@ -150,7 +150,7 @@ def _unusable_columns(training: History, later: pd.DataFrame) -> dict[str, str]:
 
 
 def _scale(column: pd.Series) -> float:
-    return float(_calm(column).std()) if column.max() > column.min() else 1.0
+    return (float(_calm(column).std()) if column.max() > column.min() else 0.0) or 1.0
 
 
 def _usual_change(column: pd.Series) -> float:

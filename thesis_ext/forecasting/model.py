@@ -14,11 +14,13 @@ from .blend import Blend
 from .correction import Correction
 from .fallback import fallback_shares
 from .grid import WINDOW, Grid
+from .intervals import RECENT_ERRORS, recent_half_widths
 from .layout import Floats, Ints, Layout
 from .repeats import Repeat
 from .ridge import DENSE_LAGS, Ridge
 
 MODEL, LAST_VALUE, SEASONAL, RIDGE = METHODS = ("model", "last value", "seasonal", "ridge")
+_EXACT = 1e-4  # An interval has no width if it is below this share of the target's usual change.
 
 
 class Band(NamedTuple):
@@ -34,6 +36,7 @@ class Model:
     """The forecaster's parts, which are also its baselines."""
 
     layout: Layout
+    level: float
     seasonal: Repeat
     blend: Blend
     correction: Correction | None
@@ -66,6 +69,8 @@ class Model:
         """Each method's forecasts. The model's give way to a naive method's while those do far better."""
         raw = self.raw_forecasts(grid, origins)
         pairs = {name: np.stack([mean, spread * self.half_widths[name]]) for name, (mean, spread) in raw.items()}
+        for name, widths in self._recent_widths(grid, origins).items():
+            pairs[name][1] = np.maximum(pairs[name][1], widths)
         for name, share in self.fallbacks(grid, origins).items():
             pairs[MODEL] += share[:, None] * (pairs[name] - pairs[MODEL])
         centre, scale = self.layout.centres[0], self.layout.scales[0]
@@ -73,6 +78,21 @@ class Model:
         negative = np.fmin.accumulate(grid.target)[origins, None] < -centre / scale
         floor = np.where(self.layout.floored & ~negative, 0.0, -np.inf)
         return {name: _band(centre + scale * mean, scale * half, floor) for name, (mean, half) in pairs.items()}
+
+    def _recent_widths(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
+        """Least half widths for each method that was exact in the fit, as on a constant, and so was not calibrated."""
+        exact = {name: widths < _EXACT * self.layout.changes[0] for name, widths in self.half_widths.items()}
+        if not any(each.any() for each in exact.values()):
+            return {}
+        leads = np.arange(1, self.layout.horizon + 1)
+        places = np.arange(max(origins[0] - leads[-1] - RECENT_ERRORS, grid.known[0]), origins[-1] + 1)
+        future = grid.future(places, leads)
+        future[places - grid.known[0] < self.rows_needed - 1] = np.nan  # Forecasts from too short a past prove nothing.
+        return {
+            name: exact[name] * recent_half_widths(future - mean, self.level)[origins - places[0]]
+            for name, (mean, _) in self.raw_forecasts(grid, places).items()
+            if exact[name].any()
+        }
 
     def fallbacks(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
         """The share of each naive method in the model's forecast, (origins,)."""
@@ -84,11 +104,19 @@ class Model:
         last = grid.known[-1]
         stale = grid.stale[last - self.layout.reach : last + 1]
         silent = [name for name, column in zip(self.layout.columns[1:], stale.T, strict=True) if column.all()]
-        return [
+        cautions = [
             f"the {name} baseline has done far better than the model on the latest rows, so the forecast leans on it"
             for name, share in self.fallbacks(grid, grid.known[-1:]).items()
             if share[0] > 0.25
-        ] + [f"there are no recent values of {listing(silent)}, so the forecast may be worse than usual"] * bool(silent)
+        ]
+        if silent:
+            cautions.append(f"there are no recent values of {listing(silent)}, so the forecast may be worse than usual")
+        if np.max(self._recent_widths(grid, grid.known[-1:]).get(MODEL, 0.0)) > _EXACT * self.layout.changes[0]:
+            cautions.append(
+                "the forecast was nearly always exact in the fit but has erred of late, so the intervals rest on the "
+                "latest errors; fit again if the series has changed"
+            )
+        return cautions
 
     def to_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors and JSON settings, which `from_parts` turns back into this model."""
@@ -114,7 +142,7 @@ class Model:
         return tensors, settings
 
     @classmethod
-    def from_parts(cls, tensors: dict[str, Tensor], settings: dict[str, Any]) -> "Model":
+    def from_parts(cls, tensors: dict[str, Tensor], settings: dict[str, Any], level: float) -> "Model":
         correction = None
         if saved := settings.get("correction"):
             with torch.device("meta"):
@@ -124,6 +152,7 @@ class Model:
         ridge = Ridge(Repeat(**settings["ridge"]["repeat"]), settings["ridge"]["penalties"], tensors["ridge"].numpy())
         return cls(
             Layout.from_dict(settings["layout"]),
+            level,
             Repeat(**settings["seasonal"]),
             Blend(ridge, [Repeat(**repeat) for repeat in settings["repeats"]], tensors["blend"].numpy()),
             correction,

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from thesis_ext.io.csv_writer import write_csv
 
 from . import plots
 from .forecaster import Forecaster
-from .frames import read_history
 from .scores import Scores
 
 _NAMES = "forecast.csv", "report.json", "forecast.png", "model.safetensors", "beta_sweep.png"
@@ -21,7 +21,10 @@ FORECAST, REPORT, PLOT, MODEL, SWEEP = _NAMES
 
 
 def check_folder(folder: Path, source: Path) -> None:
-    """Raise OSError now, before any training, if writing into `folder` would fail, or replace the file `source`."""
+    """Raise OSError now, before any training, if writing into `folder` would fail, or replace anyone else's file.
+
+    Only the results of an earlier forecast may be replaced, and never the file `source`.
+    """
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise NotADirectoryError(f"{existing} is a file; the output needs a folder")
@@ -32,6 +35,25 @@ def check_folder(folder: Path, source: Path) -> None:
             raise IsADirectoryError(f"{output} is a folder, where a file must be written")
         if output.exists() and source.exists() and output.samefile(source):
             raise FileExistsError(f"{output} is the input and would be overwritten; choose another output folder")
+        if output.is_file() and output.stat().st_size and not _is_ours(output):
+            raise FileExistsError(
+                f"{output} is not the result of an earlier forecast, and would be overwritten; "
+                "move it, or choose another output folder"
+            )
+
+
+def _is_ours(output: Path) -> bool:
+    if output.suffix == ".png":
+        return output.with_name(REPORT).is_file()  # It is written first, and checked by itself.
+    with suppress(ValueError):
+        if output.name == MODEL:
+            return bool(Forecaster.load(output))
+        with output.open(encoding="utf-8") as file:
+            if output.name == FORECAST:
+                return file.readline(100) == "time,mean,lower,upper\n"
+            report = json.load(file)
+            return isinstance(report, dict) and report.keys() >= {"forecast", "backtest", "fit"}
+    return False
 
 
 def write_outputs(
@@ -48,7 +70,7 @@ def write_outputs(
     if save:
         forecaster.save(folder / MODEL)
     write_csv(forecast.rename_axis("time"), folder / FORECAST, index=True)
-    past = read_history(frame, forecaster.target).target
+    past = forecaster.observed(frame)
     report = {
         "target": past.name,
         "horizon": forecaster.horizon,
