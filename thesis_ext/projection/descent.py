@@ -12,7 +12,7 @@ from thesis_ext.projection.result import Status
 
 _AMPLE_BUDGET = 100  # A smaller budget of evaluations goes whole into one exact run.
 GUESS_FROM_DIM = 8
-_HEAT = 3  # Evaluations for each start in a race.
+_SPARSE_FROM_DIM = 16
 
 
 class Answer(NamedTuple):
@@ -33,7 +33,7 @@ def default_starts(method: Method, dim: int, has_anchors: bool) -> int:
 
     A second anchor helps while the sample is dense, and the linear guess once it is sparse.
     """
-    return 1 + (dim < 16) + (dim >= GUESS_FROM_DIM) if has_room(method) and not has_anchors else 1
+    return 1 + (dim < _SPARSE_FROM_DIM) + (dim >= GUESS_FROM_DIM) if has_room(method) and not has_anchors else 1
 
 
 def may_approximate(method: Method) -> bool:
@@ -52,8 +52,10 @@ class Descent:
         """Each row's best answer from its starts, (rows, starts, dim), with the evaluations of them all."""
         search, budget, spent = self.approximation or self.engine, self.method.max_evaluations, None
         if self.race and starts.shape[1] > 1:
-            heat = _best(search.solve(self.method._replace(max_evaluations=_HEAT), targets, starts))
-            starts, spent, budget = heat.latents[:, None], heat.evaluations, budget - _HEAT
+            # Between an anchor and the linear guess, their first values decide as well as a few steps do.
+            length = 3 if starts.shape[2] < _SPARSE_FROM_DIM else 1
+            heat = _best(search.solve(self.method._replace(max_evaluations=length), targets, starts))
+            starts, spent, budget = heat.latents[:, None], heat.evaluations, budget - length
         share = budget if self.approximation is None else budget // 2
         found = _best(search.solve(self.method._replace(max_evaluations=share), targets, starts))
         evaluations = found.evaluations if spent is None else found.evaluations + spent
