@@ -44,6 +44,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, inputs):
         super().__init__()
         self.steps, self.varying, self.inside_op = [], _storages(inputs), False
+        self.pool = []  # Launches hold bare pointers, so whatever the capture allocates must stay.
 
     def refuse(self, name, *values):
         if self.varying & _storages(*values):
@@ -59,7 +60,9 @@ class _Recorder(TorchDispatchMode):
             result = op(*args, **kwargs)
         if self.varying & _storages(args, kwargs):
             self.varying |= _storages(result)
-        self.steps.append((op, args, kwargs, [] if "empty" in name else _tensors(result)))
+        self.pool.append(result)
+        if "empty" not in name:
+            self.steps.append((op, args, kwargs, _tensors(result)))
         return result
 
     @contextmanager
