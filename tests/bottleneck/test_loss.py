@@ -69,6 +69,16 @@ def test_terms_can_be_weighted_in_any_way(device, objective):
     assert_matches_reference(make_problem(ragged=True, device=device), objective)
 
 
+@pytest.mark.parametrize("spoiled", ["y", "side", "noise"])
+def test_kl_reaches_only_the_encoder_and_x(device, spoiled):
+    problem = make_problem(device=device)
+    expected = problem.to("cpu").to(torch.float64).results(lambda out: out.kl)
+    problem.inputs[spoiled].data[0, 0, 0] = torch.inf
+    problem().kl.backward()
+    grads = {name: leaf.grad for name, leaf in problem.leaves().items() if leaf.grad is not None}
+    assert_agree(grads, {name: grad for name, grad in expected.items() if name == "x" or name.startswith("encoder")})
+
+
 @pytest.mark.parametrize("leaf", ["x", "y", "side", "decoder.head.2.bias", "encoder.lstm.weight_hh_l0"])
 def test_one_gradient_with_all_else_frozen(device, leaf):
     problem = make_problem(device=device)

@@ -29,6 +29,11 @@ def kernel_calls(monkeypatch):
     return calls
 
 
+def patch_forward(module):
+    forward = module.forward
+    module.forward = lambda inputs, *rest: forward(2 * inputs, *rest)
+
+
 def test_no_more_work_is_done_than_is_wanted(kernel_calls):
     problem = make_problem()
     for mode in torch.no_grad, torch.inference_mode:
@@ -81,8 +86,10 @@ def test_beta_and_noise_can_be_learned():
         lambda model: setattr(model.encoder, "lstm", nn.LSTM(3, 7, bias=False, batch_first=True)),
         lambda model: parametrizations.orthogonal(model.decoder.lstm, "weight_hh_l0"),
         lambda model: prune.l1_unstructured(model.decoder.head[0], "weight", 0.5),
+        lambda model: patch_forward(model.decoder.head[0]),
+        lambda model: patch_forward(model.encoder.lstm),
     ],
-    ids=["activation", "longer head", "hook", "two layers", "no bias", "parametrized", "pruned"],
+    ids=["activation", "longer head", "hook", "two layers", "no bias", "parametrized", "pruned", "patch", "lstm patch"],
 )
 def test_an_altered_model_is_obeyed(alter):
     problem = make_problem()
@@ -92,6 +99,25 @@ def test_an_altered_model_is_obeyed(alter):
     problem.model.fused = False
     assert altered["loss"] != before
     assert_agree(altered, problem.results(), 0)
+
+
+def test_a_global_hook_is_obeyed():
+    problem = make_problem()
+    before = problem().loss
+    with nn.modules.module.register_module_forward_hook(lambda m, _, out: 2 * out if type(m) is nn.Linear else None):
+        assert problem().loss != before
+        assert_matches_reference(problem)
+    assert problem().loss == before
+
+
+def test_a_compiled_copy_notices_a_patched_lstm():
+    problem = make_problem().to("cpu")
+    compiled = torch.compile(problem.model, backend="eager")
+    with torch.no_grad():
+        before = compiled(**problem.inputs).loss.item()
+        patch_forward(problem.model.encoder.lstm)
+        assert before != compiled(**problem.inputs).loss.item() == pytest.approx(problem().loss.item())
+    torch.compiler.reset()
 
 
 def test_encoder_and_decoder_may_differ_in_width(device):
@@ -142,7 +168,7 @@ def test_opcheck(device):
     problem = make_problem(device=device)
     mask = torch.ones(3, 5, dtype=torch.bool, device=device)
     x, y, noise, side = (problem.inputs[name] for name in ("x", "y", "noise", "side"))
-    arguments = x, y, noise, mask, side, list(problem.model.parameters()), 0.3, [True] * 4
+    arguments = x, y, noise, mask, side, list(problem.model.parameters()), x.new_tensor(0.3), [True] * 4
     assert set(torch.library.opcheck(torch.ops.thesis_ext.bottleneck_loss.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -155,12 +181,27 @@ def test_compiles_to_one_graph(device):
         assert_agree(problem.results(objective), results, 1e-6)
 
 
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_annealing_beta_does_not_compile_again(kernel_calls, kind):
+    torch.compiler.reset()
+    problem, compiled = make_problem(), make_problem()
+    compiled.model.compile(fullgraph=True, backend="aot_eager")
+    for step in range(5):
+        problem.inputs["beta"] = compiled.inputs["beta"] = kind(0.07 * step)
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            assert_agree(compiled.results(), problem.results(), 1e-6)
+    assert len(kernel_calls) == 2 * 5
+    with pytest.raises(RuntimeError, match="beta must be finite"):
+        compiled(beta=kind(-1.0))
+    torch.compiler.reset()
+
+
 def test_a_compiled_model_follows_a_replaced_lstm_and_can_predict():
     problem = make_problem()
     compiled = torch.compile(problem.model, fullgraph=True, backend="eager")
     before = compiled(**problem.inputs).loss
     problem.model.encoder.lstm = nn.LSTM(3, 7, batch_first=True)
-    assert before != compiled(**problem.inputs).loss == problem().loss
+    assert before.item() != compiled(**problem.inputs).loss.item() == pytest.approx(problem().loss.item())
     assert torch.equal(torch.compile(problem.predict, backend="eager")().mean, problem.predict().mean)
 
 

@@ -1,11 +1,15 @@
 """What is particular to the bottleneck's CUDA kernels. Their parity tests are in tests/bottleneck."""
 
+import weakref
+
 import pytest
 import torch
 
 from tests.bottleneck.helpers import assert_agree, assert_matches_reference, is_fused, make_problem
 from tests.cuda.graphs import capture
 from tests.cuda.shim import HOPPER_SHARED_BYTES, TURING_SHARED_BYTES
+from thesis_ext._ops import cuda
+from thesis_ext.bottleneck import noise
 
 
 @pytest.fixture(params=["shim", "gpu"])
@@ -27,6 +31,30 @@ def test_a_model_too_wide_for_a_block_takes_the_reference(device, sizes):
     problem = make_problem(device=device, **sizes)
     assert not is_fused(problem)
     assert_matches_reference(problem)
+
+
+@pytest.mark.parametrize("sizes", [(530, 20, 14, 1, 10, 50, 100, 0), (1100, 3, 3, 2, 4, 7, 9, 2)], ids=str)
+def test_blocks_that_take_several_sequences_and_tiles(gpu, sizes):
+    problem = make_problem(*sizes, ragged=True, device=gpu)
+    assert is_fused(problem)
+    # Among a million ReLUs, rounding may put one on the other side of zero.
+    assert_matches_reference(problem, tolerance=1e-3)
+
+
+def test_the_reference_has_gradients_in_eval_mode(device):
+    problem = make_problem(device=device)
+    problem.model.eval().fused = False
+    assert_matches_reference(problem, tolerance=5e-3)  # cuDNN may use TF32.
+
+
+def test_noise_that_a_graph_captured_outlives_the_cache(device, monkeypatch):
+    problem = make_problem(device=device)
+    problem.predict(seed=91)
+    with monkeypatch.context() as patch:
+        patch.setattr(cuda.runtime, "is_capturing", lambda device: True)
+        block = weakref.ref(noise.path_noise(91, 0, 5, 32, 4, problem.inputs["x"])._base)
+    noise._block.cache_clear()
+    assert block() is not None
 
 
 def test_the_widest_model_that_fits_runs(shim):

@@ -1,16 +1,16 @@
 """`CausalIB`: checks its arguments, then hands them to the kernels or to the reference."""
 
-import math
+import sys
 from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from .._ops.bottleneck import bottleneck_predict, can_fuse
 from .._ops.bottleneck_autograd import bottleneck_loss
 from . import reference
+from .modes import is_traced, is_transformed
 from .network import GaussianLSTM, plain_weights
 from .noise import path_noise
 from .results import IBLoss, Prediction, StreamState
@@ -130,7 +130,7 @@ class CausalIB(nn.Module):
         Raises:
             ValueError: If a shape or device does not match, `state`'s included, or `samples` is negative.
         """
-        if torch.compiler.is_compiling():  # As a decorator, `disable` would load the compiler for everyone.
+        if torch.compiler.is_dynamo_compiling():  # As a decorator, `disable` would load the compiler for everyone.
             return torch.compiler.disable(self.predict)(x, side, state, samples, seed)
         weights = self._fused_weights()
         like = weights[0] if weights else cast(Tensor, self.encoder.lstm.weight_ih_l0)
@@ -145,7 +145,8 @@ class CausalIB(nn.Module):
         else:
             run = partial(reference.bottleneck_predict, self.encoder, self.decoder)
         piece_steps = max(_PIECE_PATH_STEPS // max(batch * paths, 1), _LEAST_PIECE_STEPS)
-        if batch and 0 < steps <= piece_steps:
+        # A trace would fix the number of pieces, and leave the rest of a longer series unwritten.
+        if batch and steps and (steps <= piece_steps or is_traced()):
             mean, std, *states = run(x, side, path_noise(seed, start, steps, samples, self.latent_size, like), *states)
             return Prediction(mean, std, StreamState(start + steps, *states))
 
@@ -159,8 +160,7 @@ class CausalIB(nn.Module):
 
     def _fused_weights(self) -> list[Tensor] | None:
         """The weights for the kernels, or None where only plain PyTorch gives the right answer."""
-        # torch.func's transforms and forward-mode autograd wrap tensors in ways that a kernel cannot see through.
-        if not self.fused or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if not self.fused or is_transformed() or is_traced():
             return None
         encoder, decoder = plain_weights(self.encoder), plain_weights(self.decoder)
         return encoder + decoder if encoder and decoder and can_fuse(encoder + decoder) else None
@@ -192,9 +192,12 @@ def _whole_number(name: str, value: int, least: int) -> int:
     return int(value)
 
 
-def _checked_beta(beta: float | Tensor) -> float:
+def _checked_beta(beta: float | Tensor) -> float | Tensor:
+    if isinstance(beta, Tensor) and (torch.compiler.is_compiling() or is_traced()):  # Its value cannot be read yet.
+        torch._assert_async((beta >= 0) & beta.isfinite(), "beta must be finite and not negative")
+        return beta.detach().reshape(())
     value = float(beta.detach() if isinstance(beta, Tensor) else beta)
-    if not 0 <= value < math.inf:
+    if not 0 <= value <= sys.float_info.max:  # The compiler takes `< inf` for granted.
         raise ValueError(f"beta must be finite and not negative, got {value}")
     return value
 

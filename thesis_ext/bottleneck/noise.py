@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._ops import cuda
+from .modes import is_traced
+
 _BLOCK_STEPS = 64
+
+# A CUDA graph reads its blocks at every replay, however long ago the cache dropped them.
+_captured_blocks: set[Tensor] = set()
 
 
 def path_noise(seed: int, start: int, steps: int, samples: int, latent_size: int, like: Tensor) -> Tensor:
@@ -19,7 +25,11 @@ def path_noise(seed: int, start: int, steps: int, samples: int, latent_size: int
         return like.new_zeros(steps, 1, latent_size)
     first, offset = divmod(start, _BLOCK_STEPS)
     last = (start + steps - 1) // _BLOCK_STEPS
-    blocks = [_block(seed, index, samples, latent_size, like.device, like.dtype) for index in range(first, last + 1)]
+    device = like.device
+    block = _block.__wrapped__ if is_traced() else _block  # A tracer's tensors may hold no numbers.
+    blocks = [block(seed, index, samples, latent_size, device, like.dtype) for index in range(first, last + 1)]
+    if cuda.is_capturing(device):
+        _captured_blocks.update(blocks)
     return (blocks[0] if first == last else torch.cat(blocks))[offset : offset + steps]
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thesis_ext._hooks import has_global_hooks
 from thesis_ext._ops import cuda
 from thesis_ext._ops.mlp import gpu_obstacle, layer_sizes
 from thesis_ext.projection.engines import FlatDecoder
 from thesis_ext.projection.eval_view import EvalView
 from thesis_ext.projection.folding import dense_layers
-from thesis_ext.projection.recognition import NotAnMlpError, Trace, has_global_hooks, trace_mlp
+from thesis_ext.projection.recognition import NotAnMlpError, Trace, trace_mlp
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:

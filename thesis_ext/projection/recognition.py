@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 
+from thesis_ext._hooks import has_global_hooks, hooks_of
 from thesis_ext._ops.mlp import MAX_WIDTH, Activation
 
 _ROWS = 2
@@ -179,13 +179,6 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-def has_global_hooks() -> bool:
-    return any(getattr(torch_module, f"_global{kind}") for kind in _HOOKS)
-
-
 def _check_modules(decoder: nn.Module) -> None:
     """Hooks and customised layers must really run, and the kernels would not run them."""
     if has_global_hooks():
@@ -193,7 +186,7 @@ def _check_modules(decoder: nn.Module) -> None:
     for module in decoder.modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise NotAnMlpError("it is TorchScript")
-        if any(getattr(module, kind) for kind in _HOOKS):
+        if any(hooks_of(module)):
             raise NotAnMlpError(f"its {type(module).__name__} has a hook")
         if isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward:
             raise NotAnMlpError(f"{type(module).__name__} overrides Linear.forward")
