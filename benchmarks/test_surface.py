@@ -1,7 +1,4 @@
-"""Surface training beside the thesis's eager loop, and imputation and anomaly scores beside scikit-learn's.
-
-A fit is long, so each runs once rather than through `measure`. Qualities are printed with `-s`.
-"""
+"""Surface training beside the thesis's eager loop, and imputation and anomaly scores beside scikit-learn's."""
 
 import numpy as np
 import pandas as pd
@@ -21,25 +18,12 @@ from thesis_ext.projection.reference import adam_reference
 from thesis_ext.surface.network import make_decoder
 
 OURS = "thesis-ext SurfaceModel"
-EPOCH = "an epoch on 60,000 MNIST images"
+EPOCH = "Surfaces: an epoch on 60,000 MNIST images"
 THESIS_BATCH = 1000
 LATENT_DIMS = {"digits": 10, "jena": 7}
 
 
-@pytest.fixture
-def once(benchmark):
-    """`once(case, contender, function, check)` is `measure` with a single call."""
-
-    def run(case, contender, function, check, scale=1.0):
-        benchmark.group = f"Surfaces: {case}"
-        quality = check(benchmark.pedantic(function))
-        benchmark.extra_info.update(contender=contender, quality=quality, scale=scale, peak_mb=None)
-        print(f"\n{case}; {contender}: {quality}")
-
-    return run
-
-
-def test_mnist_epoch(once, data_dir):
+def test_mnist_epoch(measure, data_dir):
     mnist, model = load_mnist(data_dir), tx.SurfaceModel(latent_dim=10, epochs=15)
 
     def check(model):
@@ -47,10 +31,10 @@ def test_mnist_epoch(once, data_dir):
         assert distance <= 2.7
         return f"test distance {distance:.3f} after 15"
 
-    once(EPOCH, OURS, lambda: model.fit(mnist.train_images), check, scale=1 / model.epochs)
+    measure(EPOCH, OURS, lambda: model.fit(mnist.train_images), check, scale=1 / model.epochs, once=True)
 
 
-def test_mnist_epoch_eager(once, data_dir):
+def test_mnist_epoch_eager(measure, data_dir):
     """Every batch of the thesis's schedule costs the same, so one of the sixty is timed."""
     images = load_mnist(data_dir).train_images
     x = torch.tensor(images[:THESIS_BATCH]).flatten(1) / 255
@@ -71,7 +55,7 @@ def test_mnist_epoch_eager(once, data_dir):
         assert distance(latents) < before
 
     before = distance(init).item()
-    once(EPOCH, "eager PyTorch, the thesis's schedule", step, check, scale=len(images) / THESIS_BATCH)
+    measure(EPOCH, "eager PyTorch, the thesis's schedule", step, check, scale=len(images) / THESIS_BATCH, once=True)
 
 
 @pytest.fixture(params=LATENT_DIMS)
@@ -92,7 +76,7 @@ IMPUTERS = {
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("imputer", IMPUTERS)
-def test_imputation(once, table, imputer):
+def test_imputation(measure, table, imputer):
     name, x = table
     hidden = np.random.default_rng(0).random(x.shape) < 0.2
     gappy = np.where(hidden, np.nan, x)
@@ -101,7 +85,8 @@ def test_imputation(once, table, imputer):
         np.testing.assert_array_equal(filled[~hidden], x[~hidden])
         return f"RMSE {np.sqrt(np.square(filled - x)[hidden].mean()):.3f}"
 
-    once(f"fit and impute, {name}, 20% hidden", imputer, lambda: IMPUTERS[imputer](gappy, LATENT_DIMS[name]), check)
+    case = f"Surfaces: fit and impute, {name}, 20% hidden"
+    measure(case, imputer, lambda: IMPUTERS[imputer](gappy, LATENT_DIMS[name]), check, once=True)
 
 
 def pca_residual(train, dim):
@@ -134,7 +119,7 @@ def anomaly_tasks(name, x):
 
 
 @pytest.mark.parametrize("detector", DETECTORS)
-def test_anomalies(once, table, detector):
+def test_anomalies(measure, table, detector):
     name, x = table
     train, normal, anomalies = anomaly_tasks(name, x)
 
@@ -146,4 +131,5 @@ def test_anomalies(once, table, detector):
         assert min(areas.values()) > 0.5
         return "AUC " + ", ".join(f"{area:.3f} ({kind})" for kind, area in areas.items())
 
-    once(f"fit a detector of odd rows, {name}", detector, lambda: DETECTORS[detector](train, LATENT_DIMS[name]), check)
+    case = f"Surfaces: fit a detector of odd rows, {name}"
+    measure(case, detector, lambda: DETECTORS[detector](train, LATENT_DIMS[name]), check, once=True)
