@@ -1,10 +1,15 @@
 """`fit`, `project`, `demo` and `info`, as typed."""
 
 import gzip
+import os
 import re
+import signal
+import socket
 import struct
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -109,12 +114,34 @@ def test_bad_input_is_named_and_no_file_changes(folder, tmp_path, line, message)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_two_processes_match_one(folder, model, sensors):
-    def torchrun(line):
-        launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-        command = [sys.executable, *f"{launch} --local-addr 127.0.0.1 -m thesis_ext {line}".split()]
-        return subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
+def torchrun(line, seconds=180):
+    """The command's output on two processes. If they stall, all are ended, and the test fails with what they wrote."""
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = [sys.executable, *f"{launch} --local-addr 127.0.0.1 -m thesis_ext {line}".split()]
+    # Gloo would otherwise look the machine's name up, and listen on whichever address that gives.
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONUNBUFFERED": "1"}
+    # A file, since a pipe stays open for as long as any worker lives.
+    with tempfile.TemporaryFile("w+") as log:
+        launcher = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
+        try:
+            outcome = f"exited with status {launcher.wait(seconds)}"
+        except subprocess.TimeoutExpired:
+            outcome = f"had not finished after {seconds} s"
+        finally:
+            # Each worker has a process group of its own. On SIGTERM the launcher ends them, by force after 30 s.
+            for ending in (signal.SIGTERM, signal.SIGKILL):
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(launcher.pid, ending)
+                    launcher.wait(40)
+        log.seek(0)
+        output = log.read()
+    if outcome != "exited with status 0":
+        pytest.fail(f"`torchrun -m thesis_ext {line}` {outcome}. It wrote:\n{output}", pytrace=False)
+    return output
 
+
+def test_two_processes_match_one(folder, model, sensors):
     # Sorted, so that contiguous shards would differ; and three blocks, so that the last turn is short.
     x = sensors(17001, seed=0).sort_values("flow")[model.columns_].to_numpy()
     np.save("x.npy", x)
