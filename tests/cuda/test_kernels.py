@@ -84,6 +84,15 @@ def test_quasi_newton_ends_where_the_gradient_vanishes(device, dim, options):
 
 @pytest.mark.parametrize(("sizes", "rows"), [((2, 19, 3), 1100), ((9, 70, 150), 70), ((30, 400, 41), 40)], ids=str)
 def test_a_row_does_not_depend_on_its_tile(device, sizes, rows):
+    check_parts_against_whole(device, sizes, rows)
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [((2, 19, 3), 60_000), ((10, 300, 700, 784), 5000)], ids=str)
+def test_more_jobs_than_a_large_gpu_holds_at_once(gpu, sizes, rows):
+    check_parts_against_whole(gpu, sizes, rows)
+
+
+def check_parts_against_whole(device, sizes, rows):
     problem = Problem(sizes, rows, device)
     problem.targets[1], problem.starts[2] = math.inf, math.nan
     for method in (problem.quasi_newton(6), problem.adam([(2, 0.1)])):

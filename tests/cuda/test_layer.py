@@ -37,7 +37,7 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def few_anchors(monkeypatch):
     """The shim would spend most of these tests decoding anchors."""
-    monkeypatch.setattr("thesis_ext.projection.projector.default_anchor_count", lambda *_: 64)
+    monkeypatch.setattr("thesis_ext.projection.starts.default_anchor_count", lambda *_: 64)
 
 
 def on_cpu(layer, x, **arguments):
