@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -68,6 +69,45 @@ def test_scores_and_latents_are_added_to_the_table(folder, model):
     np.testing.assert_allclose(pd.read_csv("latents.csv")[["latent 1", "latent 2"]], model.transform(folder), atol=1e-6)
 
 
+def test_cells_that_are_not_answered_keep_their_text(folder):
+    header = "flow,strain,pressure,clock,load,heat,Score,serial,fee"
+    rows = ["0.50,0,1013,1000000000,,0.25,7,12345678901234567891,$3.30", "0.10,0,1020,1000000000,1986,0,-999,5,ask"]
+    Path("typed.csv").write_text("\n".join([header, *rows]))
+    run("project model typed.csv -o out.csv --write imputed")
+    cells = [line.split(",") for line in Path("out.csv").read_text().splitlines()]
+    assert float(cells[1][4]) == pytest.approx(8400, rel=0.1)
+    cells[1][4] = ""
+    assert [",".join(row) for row in cells] == [header, *rows]
+    run("project model typed.csv -o out.csv --write scores")
+    lines = Path("out.csv").read_text().splitlines()
+    assert lines[0] == f"{header},score (2),flagged,column"
+    assert [line.rsplit(",", 3)[0] for line in lines[1:]] == rows
+
+
+def test_project_reads_gaps_as_the_fit_did(folder):
+    a = np.linspace(1, 3, 200)
+    table = pd.DataFrame({"a": a, "b": 2 * a, "c": 3 * a, "balance": -1000 * a + 500}).round(2).astype(object)
+    table.loc[3, "a"], table.loc[4, "b"], table.loc[5:9, "c"] = "ERR", 0, -200
+    table.to_csv("coded.csv", index=False)
+    run(f"fit coded.csv -o coded --missing ERR --missing 0 {QUICK}")
+    Path("few.csv").write_text("a,b,c,balance\nERR,3,4.5,-999\n1.5,0,4.5,-998\n1.5,3,-200,-997\n")
+    assert "-200 was read as missing in 'c'" in run("project coded few.csv -o out.csv --write imputed")
+    out = pd.read_csv("out.csv")
+    assert out["balance"].tolist() == [-999, -998, -997]
+    np.testing.assert_allclose(out[["a", "b", "c"]], [[1.5, 3, 4.5]] * 3, rtol=0.1)
+    run("project coded few.csv -o out.csv --write imputed --keep 0 --keep -200")
+    assert pd.read_csv("out.csv").to_numpy()[[1, 2], [1, 2]].tolist() == [0, -200]
+
+
+def test_a_model_of_an_array_takes_a_table_without_a_header(folder, model):
+    x = folder[model.columns_].to_numpy()
+    np.save("x.npy", x)
+    pd.DataFrame(x).to_csv("x.csv", header=False, index=False)
+    run(f"fit x.npy -o bare {QUICK}")
+    run("project bare x.csv -o out.csv")
+    np.testing.assert_allclose(np.loadtxt("out.csv", delimiter=","), SurfaceModel.load("bare").project(x), rtol=1e-12)
+
+
 def test_one_row_with_an_empty_cell(folder, model):
     folder[5:6].to_csv("row.csv", index=False)
     run("project model row.csv -o out.csv --write imputed")
@@ -97,6 +137,7 @@ def test_idx_and_npy_files_give_the_same_images(folder):
         ("fit table.csv -o kept.npy --latent-dim 6", "from 1 to 5"),
         ("fit flat.npy -o kept.npy", r"rows of numbers.*\(6,\)"),
         ("fit cut.npy -o kept.npy", "cut short"),
+        ("fit garbled.csv.gz -o kept.npy", "cannot read garbled.csv.gz"),
         ("fit pickled.npy -o kept.npy", "not an array of numbers"),
         ("project model narrow.npy -o kept.npy", "has 5 features"),
         ("project model narrow.npy -o kept.npy --ignore x", "is for tables"),
@@ -108,6 +149,7 @@ def test_bad_input_is_named_and_no_file_changes(folder, tmp_path, line, message)
     for name, array in {"flat": np.ones(6), "narrow": np.ones((9, 5)), "pickled": np.array([[{}]]), "kept": 1}.items():
         np.save(name, array)
     (tmp_path / "cut.npy").write_bytes((tmp_path / "narrow.npy").read_bytes()[:-8])
+    (tmp_path / "garbled.csv.gz").write_bytes(gzip.compress(b"a,b")[:10] + b"\xff" * 40)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises((ValueError, OSError), match=message):
         run(line)

@@ -1,5 +1,6 @@
 """`SurfaceModel` on tables and images."""
 
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,26 @@ def test_impute_keeps_the_types_of_whole_columns_and_reads_pandas_gaps(model, se
     filled = model.impute(table)
     assert filled["load"].dtype == int and filled.notna().all(axis=None)
     assert filled.loc[3, "heat"] == pytest.approx(truth, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("cell", "dtype", "kept"),
+    [(0.1, "float32", True), (0.1, "Float32", True), (2**60 + 1, "Int64", False), (Decimal("0.1"), object, True)],
+)
+def test_impute_rounds_no_observed_cell(model, sensors, cell, dtype, kept):
+    table = sensors(2, seed=1).assign(heat=pd.Series([cell, None], dtype=dtype)).set_axis([7, 7])
+    before, after = table["heat"], model.impute(table)["heat"]
+    assert after.tolist()[0] == before.tolist()[0] and after.notna().all()
+    assert (after.dtype == before.dtype) == kept
+    assert model.impute(np.full((1, 6), 2**60 + 1)).tolist() == [[2**60 + 1] * 6]
+
+
+def test_a_column_too_small_to_count_is_named():
+    a, b = np.random.default_rng(0).random((2, 200))
+    table = pd.DataFrame({"a": a, "b": b, "ab": a * b, "trace": 1e-6 * (a + b)})
+    with pytest.warns(UserWarning, match="'trace'.*scale='standard'"):
+        SurfaceModel(**QUICK).fit(table)
+    assert SurfaceModel(**QUICK, scale="standard").fit(table).residuals(table)["trace"].abs().mean() < 2e-7
 
 
 def test_impute_beats_nearest_neighbours_on_digits():
@@ -148,6 +169,7 @@ def test_in_a_pipeline_on_a_table_with_gaps_and_text(sensors):
         (lambda t: t, {"output": "sigmoid"}, r"reaches only \[0, 1\]"),
         (lambda t: t, {"scale": "minmax"}, "scale"),
         (lambda t: t, {"hidden_sizes": (0,)}, "hidden_sizes"),
+        (lambda t: t, {"hidden_sizes": None}, "hidden_sizes"),
         (lambda t: t, {"false_alarm_rate": 5}, "false_alarm_rate"),
     ],
 )

@@ -84,6 +84,14 @@ def test_missing_cells_are_left_out_of_the_fit():
     assert distance(layer, saddle(200, 1)) < 0.2 * pca_distance(saddle(500), saddle(200, 1), 2)
 
 
+def test_the_hidden_cells_of_a_masked_array_are_gaps():
+    x = saddle(64).numpy()
+    x[::3, 1] = -9999
+    masked = np.ma.masked_equal(x, -9999)
+    first, second = (tx.fit_surface(small(), data, epochs=1) for data in (masked, masked.filled(np.nan)))
+    assert torch.equal(first.decoder[0].weight, second.decoder[0].weight)
+
+
 def test_a_trained_decoder_keeps_its_latents_and_frozen_layers_stay():
     x, decoder = saddle(300), small()
     first = tx.fit_surface(decoder, x, epochs=3)

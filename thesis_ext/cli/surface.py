@@ -1,6 +1,7 @@
 """`thesis-ext fit` and `thesis-ext project`: learn a surface from a file, and project files onto it."""
 
 import time
+import warnings
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,9 +69,13 @@ def fit(
         if world.leads:
             typer.echo(source.description)
         start = time.perf_counter()
-        model.fit(source.rows)
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as cautions:
+            model.fit(source.rows)
     if world.leads:
+        model.gap_rules_ = source.gap_rules
         model.save(out)
+        for caution in cautions:
+            typer.echo(f"warning: {caution.message}", err=True)
         typer.echo(f"{_describe(model, time.perf_counter() - start)}\nWrote {out}")
 
 
@@ -110,7 +115,7 @@ def project(
     with torchrun_world() as world:
         surface = SurfaceModel.load(model)
         surface.layer_.to(usable_device(device))
-        source = read_source(data, reading, surface.columns_)
+        source = read_source(data, reading, surface)
         if world.leads:
             typer.echo(source.description)
         start = time.perf_counter()

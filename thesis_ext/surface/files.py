@@ -2,12 +2,13 @@
 
 import gzip
 import math
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,12 +17,11 @@ from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.io.atomic import atomic_path
 from thesis_ext.io.csv_writer import write_csv
+from thesis_ext.io.table import read_table
 from thesis_ext.surface.model import SurfaceModel
 from thesis_ext.surface.rows import blocks
 from thesis_ext.surface.scaling import Array
-
-if TYPE_CHECKING:
-    from thesis_ext.io.table import Table
+from thesis_ext.surface.tables import Sheet, gap_rules
 
 Answer = Literal["points", "imputed", "latents", "residuals", "scores"]
 _NARROWEST_BLOCK = 256  # However narrow the rows, a block is a moment's work.
@@ -33,16 +33,17 @@ class Source:
 
     rows: Array | pd.DataFrame
     description: str
-    table: "Table | None" = None
+    table: Sheet | None = None  # Of a table that is to be projected.
+    gap_rules: dict[str, Any] = field(default_factory=dict)  # Of a table that is to be fitted.
 
 
-def read_source(path: Path, reading: dict[str, Any], columns: list[str] | None = None) -> Source:
-    """Read an array or a table, whichever the file's first bytes show. A table's `columns` are read as numbers."""
+def read_source(path: Path, reading: dict[str, Any], model: SurfaceModel | None = None) -> Source:
+    """Read an array or a table, whichever the file's first bytes show. To project it, give the `model`."""
     head = _first_bytes(path)
     if not head.startswith((b"\x93NUMPY", b"\x00\x00\x08")):
         if path.suffix.lower() in (".npy", ".npz", ".pt", ".safetensors"):
             raise ValueError(f"{path} is not a .npy array, an idx file or a table; save one array with numpy.save")
-        return _read_table(path, reading, columns)
+        return _read_table(path, reading, model)
     if reading:
         raise ValueError(f"--{min(reading)} is for tables, and {path} holds an array")
     array = _read_array(path, is_npy=head.startswith(b"\x93"))
@@ -57,7 +58,7 @@ def _first_bytes(path: Path) -> bytes:
         raise FileNotFoundError(f"there is no file at {path}")
     if not path.is_file():  # A pipe can be read only once.
         return b""
-    with suppress(gzip.BadGzipFile, EOFError), gzip.open(path) as packed:
+    with suppress(gzip.BadGzipFile, EOFError, zlib.error), gzip.open(path) as packed:
         return packed.read(6)
     with path.open("rb") as file:
         return file.read(6)
@@ -74,14 +75,16 @@ def _read_array(path: Path, is_npy: bool) -> Array:
         raise ValueError(f"{path} is compressed, cut short, or not an array of numbers ({error})") from error
 
 
-def _read_table(path: Path, reading: dict[str, Any], columns: list[str] | None) -> Source:
-    from thesis_ext.io.table import read_table
-
-    options: dict[str, Any] = {**reading, "numeric": [*reading.get("numeric", ()), *(columns or ())]}
-    table = read_table(path, **options)
-    if not table.numeric:
-        raise ValueError(f"{path} has no columns of numbers\n{table.report}")
-    return Source(table.frame[table.numeric], str(table.report), table)
+def _read_table(path: Path, reading: dict[str, Any], model: SurfaceModel | None) -> Source:
+    if model is None:
+        table = read_table(path, **reading)
+        source = Source(table.frame[table.numeric], str(table.report), gap_rules=gap_rules(table, reading))
+    else:
+        sheet = Sheet.read(path, reading, model.columns_, model.gap_rules_)
+        source = Source(sheet.numbers, str(sheet.report), sheet)
+    if not source.rows.size:
+        raise ValueError(f"{path} has no columns of numbers\n{source.description}")
+    return source
 
 
 def check_output(out: Path, *inputs: Path) -> None:
@@ -156,15 +159,13 @@ def _write_array(parts: Iterable[Array], rows: int, out: Path) -> None:
             file.write(part.astype(first.dtype, copy=False).tobytes())
 
 
-def _write_table(parts: Iterable[Any], table: "Table | None", answer: Answer, out: Path) -> None:
+def _write_table(parts: Iterable[Any], table: Sheet | None, answer: Answer, out: Path) -> None:
     frames = (part if isinstance(part, pd.DataFrame) else pd.DataFrame(part.reshape(len(part), -1)) for part in parts)
     frame = pd.concat(frames, ignore_index=True)
     if answer == "latents":
         frame.columns = pd.Index([f"latent {index + 1}" for index in range(frame.shape[1])])
     if table is None:
         return write_csv(frame, out, header=answer in ("latents", "scores"))
-    whole = table.frame.reset_index(drop=True)
     if answer in ("latents", "scores"):
-        return write_csv(pd.concat([whole, frame], axis=1), out)
-    whole[list(frame.columns)] = frame
-    return write_csv(whole, out, header=table.has_header)
+        return write_csv(table.with_added(frame), out)
+    return write_csv(table.with_numbers(frame), out, header=table.report.header_line > 0)

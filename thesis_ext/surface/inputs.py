@@ -14,6 +14,7 @@ from sklearn.utils import check_array
 
 from thesis_ext._distributed import World
 from thesis_ext.io.columns import find_column, listing
+from thesis_ext.surface.rows import as_floats
 from thesis_ext.surface.scaling import Array, Summary
 
 
@@ -33,9 +34,9 @@ class Input:
             values = np.stack([_numbers(data.iloc[:, position]) for position in positions], axis=1)
             return cls(check_array(values, ensure_all_finite=False), data, positions)
         if isinstance(data, torch.Tensor):
-            data = data.detach().cpu().numpy()
+            data = (data.float() if data.dtype == torch.bfloat16 else data).detach().cpu().numpy()
         if isinstance(data, np.ma.MaskedArray):
-            data = np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
+            data = as_floats(data)
         values = check_array(data, ensure_all_finite=False, allow_nd=True)
         if values.dtype == object:
             values = values.astype(np.float64)
@@ -62,33 +63,50 @@ class Input:
             raise ValueError(f"expected at least 3 rows to learn from, got n_samples={len(self.values)}")
         summary = Summary.of(self.values, world)
         if (empty := summary.count == 0).any():
-            raise ValueError(f"expected a value in every column, but these have none: {self._describe(empty)}")
+            raise ValueError(f"expected a value in every column, but these have none: {self.describe(empty)}")
         if (infinite := ~np.isfinite(summary.spread + summary.mean)).any():
             raise ValueError(
-                f"expected finite numbers, with NaN for a gap, but these columns hold inf: {self._describe(infinite)}"
+                f"expected finite numbers, with NaN for a gap, but these columns hold inf: {self.describe(infinite)}"
             )
         if (varying := summary.varies.sum()) < 2:
             raise ValueError(f"expected at least 2 columns that vary, got {varying} of n_features={self.width}")
         return summary
 
-    def _describe(self, chosen: Array) -> str:
+    def describe(self, chosen: Array) -> str:
         """The columns where `chosen` is True, for a message."""
         names = self.names
         return listing(names[index] if names else index for index in np.flatnonzero(chosen).tolist())
 
-    def replaced(self, flat: Array, changed: Array | None = None) -> Any:
-        """The input with these values in place of its own. A DataFrame's other columns, and unchanged ones, stay."""
+    def replaced(self, flat: Array) -> Any:
+        """The input with these values in place of its own. A DataFrame's other columns stay."""
         if self.frame is None:
             return flat.reshape(self.values.shape)
         frame = self.frame.copy()
         for index, position in enumerate(self.positions):
-            if changed is None or changed[index]:
-                frame.isetitem(position, flat[:, index])
+            frame.isetitem(position, flat[:, index])
+        return frame
+
+    def filled(self, flat: Array) -> Any:
+        """Like `replaced`, for values that differ only in the gaps: a DataFrame's other cells stay exactly."""
+        if self.frame is None:
+            return self.replaced(flat)
+        frame = self.frame.copy()
+        for index, position in enumerate(self.positions):
+            if (gaps := np.isnan(self.values[:, index])).any():
+                frame.isetitem(position, _filled(frame.iloc[:, position], flat[:, index], gaps))
         return frame
 
     def alone(self, flat: Array) -> Any:
         """Like `replaced`, without a DataFrame's other columns."""
         return self.replaced(flat) if self.frame is None else self.replaced(flat).iloc[:, sorted(self.positions)]
+
+
+def _filled(column: "pd.Series[Any]", values: Array, gaps: Array) -> Any:
+    """Floats keep their type. Other cells become floats unless that would round them, as it does a `Decimal`."""
+    if column.dtype.kind == "f":
+        return pd.Series(values).astype(column.dtype).array
+    cells = column.to_numpy(object)
+    return values if (cells[~gaps] == values[~gaps]).all() else np.where(gaps, values, cells)
 
 
 def _numeric_positions(frame: pd.DataFrame) -> list[int]:

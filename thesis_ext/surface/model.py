@@ -1,8 +1,9 @@
 """A surface for arrays and tables, as a scikit-learn estimator."""
 
 import math
-from collections.abc import Callable, Sequence
-from numbers import Integral, Real
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -54,6 +55,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         layer_: The `ManifoldProjection`, on flat float32 rows in scaled units. Move it to a GPU to project there.
         latent_dim_, activation_, scale_, output_: The settings as resolved.
         columns_: The names of the modelled columns, or None after fitting an array.
+        gap_rules_: What meant "no value" in the table that `thesis-ext fit` read, for `thesis-ext project`.
         distance_: The mean distance of the held-out rows from the surface, in scaled units.
         offset_: The score below which a row is flagged.
     """
@@ -65,6 +67,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     scaling_: Scaling
     row_shape_: tuple[int, ...]
     columns_: list[str] | None
+    gap_rules_: dict[str, Any]
 
     def __init__(
         self,
@@ -109,7 +112,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         if not isinstance(self.false_alarm_rate, Real) or not 0 < self.false_alarm_rate < 1:
             raise ValueError(f"expected false_alarm_rate between 0 and 1, got {self.false_alarm_rate!r}")
         world = World.of(self.distributed)
-        self._resolve(data, data.checked_summary(world))
+        summary = data.checked_summary(world)
+        self._resolve(data, summary)
+        self.gap_rules_ = {}
         seed = world.share(int(check_random_state(self.random_state).randint(2**31)))
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(data.values))
@@ -128,6 +133,20 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         rows = self.scaling_.forward(data.values[held_out])
         self.distance_ = float(self._solve(rows).distance.nanmean())
         self.calibration_ = Calibration.make(rows, self.scaling_.varies, self._measure, self.false_alarm_rate, rng)
+        if self.scale_ != "standard":
+            self._warn_of_narrow_columns(data, data.values[held_out], summary)
+
+    def _warn_of_narrow_columns(self, data: Input, rows: Array, summary: Summary) -> None:
+        """Unscaled, a column of tiny numbers counts for nothing in the fit, and its answers may be far off."""
+        errors = np.nan_to_num(abs(flat_float(rows) - self._points(rows)))
+        # The middle of a column's range is never wrong by more than half of it.
+        lost = summary.varies & (errors.mean(0) > (summary.high - summary.low) / 2)
+        if lost.any():
+            warnings.warn(
+                f"the surface misses these columns by more than they vary: {data.describe(lost)}; "
+                "if their values are small, fit with scale='standard' (--scale standard)",
+                stacklevel=4,
+            )
 
     def _resolve(self, data: Input, summary: Summary) -> None:
         varying = int(summary.varies.sum())
@@ -148,7 +167,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         self.row_shape_, self.columns_, self.activation_ = data.values.shape[1:], data.names, self.activation
 
     def _decoder(self, seed: int) -> torch.nn.Sequential:
-        widths = [self.hidden_sizes] if isinstance(self.hidden_sizes, Integral) else self.hidden_sizes
+        widths = self.hidden_sizes if isinstance(self.hidden_sizes, Iterable) else [self.hidden_sizes]
         hidden = [require_count("each of hidden_sizes", width, _MOST_HIDDEN_UNITS) for width in widths]
         sizes = [self.latent_dim_, *hidden, self.n_features_in_]
         return make_decoder(sizes, self.activation, self.output_ == "sigmoid", seed)
@@ -201,7 +220,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def impute(self, X: Any) -> Any:
         """X with its gaps filled, and its observed cells untouched. A row with nothing observed gets the means."""
         data = self._input(X)
-        gaps = np.zeros(data.width, dtype=bool)
+        if data.values.dtype.kind != "f":  # Integers have no gaps, and a float may not hold them.
+            return np.array(data.values)
         committee = Committee(self.layer_)
 
         def fill(x: Array) -> Array:
@@ -211,10 +231,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
                 estimates = self.scaling_.inverse(_array(committee(self._tensor(self.scaling_.forward(x[rows])))))
                 estimates = np.where(np.isnan(estimates), self.scaling_.mean, estimates)
                 values[missing] = estimates[missing[rows]]
-                np.logical_or(gaps, missing.any(0), out=gaps)
             return values
 
-        return data.replaced(self._by_block(data, fill, data.width), changed=gaps)
+        return data.filled(self._by_block(data, fill, data.width))
 
     def score_samples(self, X: Any) -> Array:
         """Minus each row's root mean square residual, in scaled units: the lower, the odder.

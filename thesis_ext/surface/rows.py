@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from thesis_ext._distributed import World
@@ -26,6 +27,11 @@ def blocks(rows: int, width: int, at_least: int = 1) -> list[slice]:
     """Runs of rows that are small enough to hold several copies of; `at_least` so many, if there are the rows."""
     size = max(1, min(_BLOCK_CELLS // max(1, width), -(-rows // at_least)))
     return [slice(first, min(first + size, rows)) for first in range(0, rows, size)]
+
+
+def as_floats(array: NDArray[Any]) -> NDArray[Any]:
+    """In float32 or wider, with NaN for the hidden cells of a masked array."""
+    return np.ma.filled(array.astype(np.result_type(array.dtype, np.float32), copy=False), np.nan)
 
 
 def same_layout(shape: Sequence[int], other: Sequence[int]) -> bool:
@@ -50,7 +56,7 @@ class Rows:
     def __getitem__(self, positions: Tensor | slice) -> Tensor:
         rows = self.data[self.numbers[positions].numpy()]
         if isinstance(rows, np.ndarray):
-            rows = torch.from_numpy(rows.astype(np.result_type(rows.dtype, np.float32), copy=False))
+            rows = torch.from_numpy(as_floats(rows))
         if not same_layout(rows.shape[1:], self.shape):
             found = tuple(rows.shape[1:])
             raise ValueError(f"expected rows of shape {self.shape}, like the decoder's output, got {found}")

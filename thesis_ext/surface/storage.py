@@ -35,6 +35,7 @@ def save(model: "SurfaceModel", path: StrPath) -> None:
         "resolved": {name: getattr(model, name) for name in _RESOLVED},
         "row_shape": model.row_shape_,
         "columns": model.columns_,
+        "gap_rules": model.gap_rules_,
         "layer": {"seed": model.layer_.seed, "prior": model.layer_.prior, "bounds": model.layer_.bounds},
     }
     save_model(path, _KIND, tensors, settings)
@@ -58,6 +59,7 @@ def _rebuild(cls: type[Model], tensors: dict[str, Tensor], settings: dict[str, A
     for name in _RESOLVED:
         setattr(model, name, settings["resolved"][name])
     model.row_shape_, model.columns_ = tuple(settings["row_shape"]), settings["columns"]
+    model.gap_rules_ = settings.get("gap_rules", {})
     model.scaling_ = Scaling(**{name: tensor.numpy() for name, tensor in part("scaling.").items()})
     model.calibration_ = Calibration(**{name: tensor.numpy() for name, tensor in part("calibration.").items()})
 
