@@ -162,6 +162,8 @@ def test_in_a_pipeline_on_a_table_with_gaps_and_text(sensors):
         (lambda t: t.assign(heat=np.nan), {}, "have none: 'heat'"),
         (lambda t: t.assign(load=np.inf), {}, "hold inf: 'load'"),
         (lambda t: t.assign(heat=[*map(str, range(19)), "n/a"]), {}, "'heat' holds numbers as text"),
+        (lambda t: t.astype({"heat": str}), {}, "'heat' holds numbers as text"),
+        (lambda t: t.assign(heat=[f"{n},5" for n in range(20)]), {}, "'heat' holds numbers as text.*'0,5'"),
         (lambda t: t[["time", "site"]], {}, "numeric columns"),
         (lambda t: t[["heat", "site"]], {}, "2 columns that vary"),
         (lambda t: t[:2], {}, "3 rows"),

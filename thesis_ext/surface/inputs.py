@@ -113,22 +113,23 @@ def _numeric_positions(frame: pd.DataFrame) -> list[int]:
     kinds = ("integer", "floating", "mixed-integer-float", "decimal")
     positions = [index for index, (_, column) in enumerate(frame.items()) if types.infer_dtype(column) in kinds]
     for position in set(range(frame.shape[1])).difference(positions):
-        _refuse_numbers_with_strays(frame.iloc[:, position])
+        _refuse_numbers_as_text(frame.iloc[:, position])
     if not positions:
         raise ValueError(f"expected some numeric columns, but there are only {listing(frame.columns) or 'none'}")
     _refuse_repeats([str(frame.columns[position]) for position in positions])
     return positions
 
 
-def _refuse_numbers_with_strays(column: "pd.Series[Any]") -> None:
-    """One "?" makes pandas read a column of measurements as text, which would pass through unnoticed."""
+def _refuse_numbers_as_text(column: "pd.Series[Any]") -> None:
+    """One "?" or a decimal comma makes pandas read measurements as text, which would pass through unnoticed."""
     if types.infer_dtype(column) in ("string", "mixed", "mixed-integer"):
         cells = column.dropna().astype(str).drop_duplicates()
         strays = cells[pd.to_numeric(cells, errors="coerce").isna()]
-        if 0 < len(strays) <= min(3, len(cells) // 4):
+        fractions = cells.str.fullmatch(r"\s*[-+]?\d+[.,]\d+\s*").sum()  # Whole numbers as text are often labels.
+        if 0 < len(strays) <= min(3, len(cells) // 4) or fractions >= max(20, 0.75 * len(cells)):
             raise ValueError(
-                f"column {column.name!r} holds numbers as text, and {listing(strays)}; convert it with "
-                "pandas.to_numeric(errors='coerce'), or with astype('category') if it holds labels"
+                f"column {column.name!r} holds numbers as text (it has {listing([*strays[:3]] or cells[:1])}); "
+                "use pandas.to_numeric, read_csv's decimal and na_values, or, for labels, astype('category')"
             )
 
 
