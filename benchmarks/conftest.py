@@ -43,7 +43,7 @@ def measure(benchmark):
     """
 
     def run(case, contender, function, check, scale=1.0, once=False, memory=True):
-        rounds = 1
+        benchmark.group, rounds = case, 1
         if not once:
             answer, seconds = _timed(function)
             quality = check(answer)
@@ -55,7 +55,6 @@ def measure(benchmark):
         peak = resident and max(0.0, _memory("VmHWM") - resident)
         if once:
             answer, quality = last, check(last)
-        benchmark.group = case
         benchmark.extra_info.update(contender=contender, quality=quality, scale=scale, peak_mb=peak)
         return answer
 

@@ -88,7 +88,7 @@ def plot(case, timings):
     for ours, label, colour in ((True, "thesis-ext", "#0072b2"), (False, "Adam in eager PyTorch", "#d55e00")):
         line = [timing for timing in timings if timing.ours == ours]
         points = [(1000 * timing.seconds, float(timing.quality.split()[-1])) for timing in line]
-        axes.plot(*zip(*points[:-1] if ours else points, strict=True), "o-", color=colour, label=label)
+        axes.plot(*zip(*points, strict=True), "o-", color=colour, label=label)
         axes.plot(*points[-1], "*", color=colour, markersize=15)
         axes.annotate("default" if ours else "tuned", points[-1], (-10, -4), textcoords="offset points", ha="right")
     axes.set(

@@ -115,7 +115,7 @@ def test_vae(measure, trained, mnist, contender):
 
 @functools.cache
 def against_cheapest_adam(case, decoder, x, dim):
-    sample = x[: 32 if x.shape[1] > 100 else 256]
+    sample = x[: 100 if x.shape[1] > 100 else 256]
     goal = tx.ManifoldProjection(decoder, dim).solve(sample).distance.mean().item()
     return Problem(case, decoder, x, dim, peers.cheapest_adam(decoder, sample, dim, goal, most_steps=150))
 
@@ -255,23 +255,23 @@ def test_a_million_points(measure, benchmark):
     "setting",
     [
         *(Adam(steps, 0.3, restarts) for steps, restarts in [(15, 1), (30, 1), (60, 1), (100, 2), (100, 4)]),
-        4,
-        6,
-        9,
-        13,
+        0.1,
+        0.03,
+        0.01,
+        0.003,
         None,
     ],
     ids=str,
 )
 def test_distance_against_time(measure, trained, mnist, setting):
-    """The points of the README's plot: Adam with more and more steps, and the layer with more and more evaluations."""
+    """The README's plot: Adam with more and more steps, and the layer with a tighter and tighter tolerance."""
     (decoder, codes), x = trained("thesis"), mnist[1][:250]
     if isinstance(setting, Adam):
         name, run = f"eager Adam, {setting}", peers.eager(decoder, *setting.spread(x, 10), setting)
     else:
-        layer = tx.ManifoldProjection(decoder, solver=tx.QuasiNewtonSolver(max_evaluations=setting), anchors=codes)
+        layer = tx.ManifoldProjection(decoder, solver=tx.QuasiNewtonSolver(tol=setting), anchors=codes)
         name, run = (
-            f"{OURS}, {f'at most {setting} evaluations' if setting else 'default'}",
+            f"{OURS}, {f'tol {setting}' if setting else 'default'}",
             lambda: layer.solve(x).distance,
         )
     measure("Plot: thesis decoder, 250 MNIST images", name, run, describe)

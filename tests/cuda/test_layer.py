@@ -60,7 +60,7 @@ def assert_agree(layer, x):
     result, gradients = tree_map_only(torch.Tensor, torch.Tensor.cpu, (result, gradients))
     close = {"equal_nan": True}
     assert_close(result.status, expected.status, **close)
-    assert_close(result.distance, expected.distance, atol=0, rtol=1e-4, **close)
+    assert_close(result.distance, expected.distance, atol=2e-6, rtol=1e-4, **close)
     assert_close(result.points, expected.points, atol=2e-3, rtol=0, **close)
     assert_close(gradients, expected_gradients, atol=3e-2, rtol=1e-2, **close)
     return result

@@ -53,15 +53,15 @@ class Mlp(NamedTuple):
             raise ValueError(f"expected at least one layer, and widths from 1 to {MAX_WIDTH}, got {self.sizes}")
         return {"layers": layers, "backward": self.backward, "packed": self.packed.data_ptr()}
 
-    def packed_size(self) -> int:
+    def packed_size(self, layout: dict[str, Any]) -> int:
         """The floats in `packed`. Each kind of device has its own layout."""
         device = self.packed.device
-        return (cuda.kernels(device) if cuda.is_gpu(device) else native).packed_mlp_size(self.layout())
+        return (cuda.kernels(device) if cuda.is_gpu(device) else native).packed_mlp_size(layout)
 
     def launch(self, kernel: str, **fields: Any) -> None:
         """Run a kernel on this MLP, with the workspace that it asks for."""
         fields |= self.layout()
-        if self.packed.nbytes != 4 * self.packed_size() or not self.packed.is_contiguous():
+        if self.packed.nbytes != 4 * self.packed_size(fields) or not self.packed.is_contiguous():
             raise ValueError(f"the packed weights are not those of an MLP of sizes {self.sizes}")
         if cuda.is_gpu(self.packed.device):
             cuda.launch(kernel, self.packed.device, fields)
@@ -106,7 +106,7 @@ def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
     mlp = Mlp(layers[0].weight.new_empty(0, dtype=torch.float32), sizes, activations, parameters, backward)
     weights = [mlp.rows("a weight", layer.weight, sizes[i + 1], sizes[i]) for i, layer in enumerate(layers)]
     biases = [mlp.rows("a bias", layer.bias, sizes[i + 1]) for i, layer in enumerate(layers)]
-    mlp.packed.resize_(mlp.packed_size())
+    mlp.packed.resize_(mlp.packed_size(mlp.layout()))
     sources = {"weights": list(map(address, weights)), "biases": list(map(address, biases))}
     if cuda.is_gpu(mlp.packed.device):
         mlp.launch("pack_mlp", **sources)

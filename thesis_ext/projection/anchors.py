@@ -66,8 +66,8 @@ class AnchorSearch:
 class CompleteSearch:
     """For rows with every cell observed. Wide outputs are compared in the anchors' leading principal directions.
 
-    With `guess`, the last start is not an anchor but a linear estimate of the latent, fitted to the anchors. In many
-    dimensions no sample is dense, and this start often finds a deeper minimum than the nearest anchor does.
+    With `guess`, it also fits a linear estimate of the latent to the anchors. In many dimensions no sample is dense,
+    and that start often finds a deeper minimum than the nearest anchor does.
     """
 
     def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: float, guess: bool) -> None:
@@ -82,11 +82,14 @@ class CompleteSearch:
         to_features = Dense(basis.T, -centre @ basis)
         # ‖q − a‖² less ‖q‖², which is the same for every anchor.
         scores = Dense(-2 * features, features.square().sum(1))
-        self.search = AnchorSearch(latents, [to_features, scores], starts - guess, prior)
+        self.search = AnchorSearch(latents, [to_features, scores], starts, prior)
         self.guess = LinearMap([to_features, _regression(features, latents)]) if guess else None
 
     def __call__(self, targets: Tensor) -> Tensor:
-        starts = self.search(targets.float())
+        return self.search(targets.float())
+
+    def with_guess(self, starts: Tensor, targets: Tensor) -> Tensor:
+        """`starts`, followed by the linear estimate if there is one."""
         return starts if self.guess is None else torch.cat([starts, self.guess(targets.float())[:, None]], dim=1)
 
 
@@ -94,7 +97,7 @@ class MaskedSearch:
     """For rows with unobserved cells. It needs the anchors at full width, so it takes as many as fit in 32 MB."""
 
     def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: float) -> None:
-        latents = latents[: max(64, 2 * _BLOCK_CELLS // outputs // 3)]
+        latents = latents[: max(64, 2 * _BLOCK_CELLS // outputs)]
         points = torch.cat(list(_decoded_blocks(decode, latents, outputs)))
         self.centre = _centre(points)
         points -= self.centre

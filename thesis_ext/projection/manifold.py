@@ -68,7 +68,8 @@ class Manifold:
         """Sums of the weights stand in for a copy of a large model; decoded probes show any change to its code."""
         view, dim = self.view, math.prod(self.view.flat.latent_shape)
         latents = torch.arange(1, 3 * dim + 1, dtype=view.dtype, device=view.device).square().sin().view(3, dim)
-        latents = latents if bounds is None else latents.clamp(*latents.new_tensor(bounds))
+        if bounds is not None:
+            latents = latents.clamp(*torch.tensor(bounds, dtype=view.dtype, device=view.device))
         try:
             probes = view.flat.shaped(latents)
         except (RuntimeError, IndexError) as error:

@@ -62,7 +62,7 @@ class Projector:
     def _project_chunk(self, x: Tensor, mask: Tensor | None, init: Tensor | None) -> Projection:
         targets = observed_only(x, mask, self.space.dtype)
         # The common case is no NaN and no infinity. A CUDA graph cannot look, and may be replayed on any data.
-        complete = not self.manifold.capturing and bool(targets.sum().isfinite())
+        complete = not self.manifold.capturing and math.isfinite(targets.sum())
         if init is None:
             answer = self._descend(targets, complete)
         else:

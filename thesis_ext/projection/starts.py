@@ -28,15 +28,17 @@ class Starts:
         """(rows, count, dim). A row's starts depend on that row alone. `complete` promises that no cell is NaN."""
         if self.manifold.fused and cuda.is_gpu(targets.device):
             # Both searches are made ready, so that any call leaves the layer warm enough for a CUDA graph.
-            starts, masked_search = self._complete_search(count)(targets), self._masked_search(count)
-            return starts if complete else masked_search(targets).where(targets.isnan().any(1)[:, None, None], starts)
+            starts, _ = self._for_complete(targets, count), self._masked_search(count)
+            if complete:
+                return starts
+            return self._for_masked(targets, count).where(targets.isnan().any(1)[:, None, None], starts)
         if complete:
-            return self._complete_search(count)(targets)
+            return self._for_complete(targets, count)
         starts = targets.new_empty(len(targets), count, self.space.dim)
         masked = targets.isnan().any(1)
-        for search, rows in ((self._masked_search, masked), (self._complete_search, ~masked)):
+        for search, rows in ((self._for_masked, masked), (self._for_complete, ~masked)):
             if rows.any():
-                starts[rows] = search(count)(targets[rows])
+                starts[rows] = search(targets[rows], count)
         return starts
 
     def metric(self) -> Tensor:
@@ -46,16 +48,32 @@ class Starts:
         """Weights that even out the outputs, if a few of them dwarf the rest."""
         return self.cache.get("balance", lambda: latent_space.find_balance(self.decode, self._typical()[0]))
 
+    def _for_complete(self, targets: Tensor, count: int) -> Tensor:
+        search = self._complete_search(count)
+        return search.with_guess(search(targets), targets)
+
+    def _for_masked(self, targets: Tensor, count: int) -> Tensor:
+        starts = self._masked_search(count)(targets)
+        if not self._guesses(count):
+            return starts
+        # The linear guess needs every cell, so a near anchor lends the missing ones.
+        return self._complete_search(count).with_guess(
+            starts, self.decode(starts[:, 0]).where(targets.isnan(), targets)
+        )
+
+    def _guesses(self, count: int) -> bool:
+        """Whether the last of `count` starts is the linear guess, and not an anchor."""
+        return self.anchors is None and count > 1 and self.space.dim >= GUESS_FROM_DIM
+
     def _complete_search(self, count: int) -> CompleteSearch:
-        guess = self.anchors is None and count > 1 and self.space.dim >= GUESS_FROM_DIM
-        return self.cache.get("complete", lambda: CompleteSearch(*self._search_arguments(count), guess))
+        return self.cache.get("complete", lambda: CompleteSearch(*self._search_arguments(count), self._guesses(count)))
 
     def _masked_search(self, count: int) -> MaskedSearch:
         return self.cache.get("masked", lambda: MaskedSearch(*self._search_arguments(count)))
 
     def _search_arguments(self, count: int) -> tuple[Decode, Tensor, int, int, float]:
         latents = self._sample(count) if self.anchors is None else self._shuffled(self.anchors, MAX_ANCHORS)
-        return self.decode, latents, self.manifold.outputs, count, self.prior
+        return self.decode, latents, self.manifold.outputs, count - self._guesses(count), self.prior
 
     def _sample(self, least: int) -> Tensor:
         weights = sum(tensor.numel() for tensor in self.manifold.view.tensors) if self.manifold.fused else None
