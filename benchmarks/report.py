@@ -49,7 +49,15 @@ def duration(seconds):
 
 
 def ratio(value):
-    return f"{value:.0f}×" if value >= 10 else f"{value:.1f}×" if value >= 1.2 else f"{value:.2f}×"
+    return (
+        f"{value:.0f}×"
+        if value >= 10
+        else f"{value:.1f}×"
+        if value >= 1.2
+        else f"{value:.2f}×"
+        if value >= 0.1
+        else f"1/{1 / value:,.0f}"
+    )
 
 
 def table(cases):
@@ -90,7 +98,7 @@ def plot(case, timings):
         points = [(1000 * timing.seconds, float(timing.quality.split()[-1])) for timing in line]
         axes.plot(*zip(*points, strict=True), "o-", color=colour, label=label)
         axes.plot(*points[-1], "*", color=colour, markersize=15)
-        axes.annotate("default" if ours else "tuned", points[-1], (-10, -4), textcoords="offset points", ha="right")
+        axes.annotate("default" if ours else "tuned", points[-1], (0, 12), textcoords="offset points", ha="center")
     axes.set(
         xscale="log",
         xlabel="time (ms)",

@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     ("command", "expected"),
     [
         ("--help", "reproduce"),
-        ("info", "torch"),
+        ("info", "PyTorch"),
         ("demo", "demo.png"),
         ("fit digits.npy -o model", "Fitted"),
         ("project digits.model digits.npy -o points.npy", "1,797 rows"),
