@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.conftest import data_dir  # noqa: F401
+from tests.conftest import data_dir, threads  # noqa: F401
 
 SECONDS_PER_CONTENDER = 1.0
 
@@ -59,11 +58,3 @@ def measure(benchmark):
         return answer
 
     return run
-
-
-@pytest.fixture
-def threads():
-    """Sets torch's number of threads for one benchmark."""
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)

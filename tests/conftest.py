@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 # The GPU checks run where hypothesis may be absent.
 if importlib.util.find_spec("hypothesis"):
@@ -19,3 +20,11 @@ def data_dir():
     if not folder.is_dir():
         pytest.skip("the real data sets are absent; set THESIS_EXT_DATA to their folder")
     return folder
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -16,13 +16,6 @@ from tests.bottleneck.helpers import assert_agree, assert_matches_reference, mak
 from thesis_ext import CausalIB
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def test_any_number_of_threads(threads):
     problem, series = make_problem(23, 20, ragged=True), make_problem(7, 60, hidden=30)
     threads(1)

@@ -54,13 +54,6 @@ def test_from_several_threads(path):
     assert decoder.training
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def test_the_number_of_threads_changes_nothing(threads):
     decoder = mlp(9, 200, 300, 150)
     layer, x = tx.ManifoldProjection(decoder), near(decoder, 130, 9)[0]
@@ -137,7 +130,9 @@ def test_bad_options_are_named(make, message):
         make(mlp(2, 9, 6))
 
 
-def test_ctrl_c_stops_a_solve_that_would_take_hours():
+def test_ctrl_c_stops_a_solve_that_would_take_hours(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore the signal.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     layer, x = tx.ManifoldProjection(mlp(3, 500, 500, 9), solver=tx.AdamSolver([(10**6, 0.1)])), normal(500, 9)
     layer(x[:0])
     threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()

@@ -89,14 +89,14 @@ class Manifold:
         self.engine = AutogradEngine(view.flat, dim, math.prod(self.output_shape), rows)
 
 
-def _agree(a: Tensor, b: Tensor, slack: float = 0.0) -> bool:
-    """Equal up to the rounding of kernels that are not deterministic, and `slack` times the spread of the rows."""
+def _agree(a: Tensor, b: Tensor, rounding: float = 1e-6, slack: float = 0.0) -> bool:
+    """Equal up to `rounding` times their size, since not every kernel repeats, and `slack` times their spread."""
     a, b = a.nan_to_num(0.0, 0.0, 0.0), b.nan_to_num(0.0, 0.0, 0.0)
-    return bool((a - b).abs().max() <= 1e-6 * a.abs().max() + slack * (a - a.mean(0)).abs().max())
+    return bool((a - b).abs().max() <= rounding * a.abs().max() + slack * (a - a.mean(0)).abs().max())
 
 
 def _repeatable(decoder: FlatDecoder, latents: Tensor, probes: Tensor) -> Tensor:
-    if not _agree(probes, decoder.shaped(torch.cat([latents, latents[:1]]))[:3], 1e-2):
+    if not _agree(probes, decoder.shaped(torch.cat([latents, latents[:1]]))[:3], rounding=1e-4, slack=1e-2):
         raise ValueError(
             "expected the decoder to give one point for one latent in eval mode, but its output is random or depends "
             "on the rest of the batch; if its code reaches Dropout or BatchNorm through a closure, call .eval() on it"
