@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from .._checks import whole_number
 from .._ops.bottleneck import bottleneck_predict, can_fuse
 from .._ops.bottleneck_autograd import bottleneck_loss
 from . import reference
@@ -48,12 +49,12 @@ class CausalIB(nn.Module):
         fused: bool = True,
     ) -> None:
         super().__init__()
-        self.input_size = _whole_number("input_size", input_size, 1)
-        self.target_size = _whole_number("target_size", target_size, 1)
-        self.latent_size = _whole_number("latent_size", latent_size, 1)
-        self.hidden_size = _whole_number("hidden_size", hidden_size, 1)
-        self.head_size = _whole_number("head_size", head_size, 1)
-        self.side_size = _whole_number("side_size", side_size, 0)
+        self.input_size = whole_number("input_size", input_size, 1)
+        self.target_size = whole_number("target_size", target_size, 1)
+        self.latent_size = whole_number("latent_size", latent_size, 1)
+        self.hidden_size = whole_number("hidden_size", hidden_size, 1)
+        self.head_size = whole_number("head_size", head_size, 1)
+        self.side_size = whole_number("side_size", side_size, 0)
         self.fused = fused
         self.encoder = GaussianLSTM(self.input_size, self.hidden_size, self.head_size, self.latent_size)
         self.decoder = GaussianLSTM(
@@ -137,7 +138,7 @@ class CausalIB(nn.Module):
         x = _checked("x", x, None, self.input_size, like)
         batch, steps = leading = x.shape[:2]
         side = self._checked_side(side, leading, like)
-        paths = max(_whole_number("samples", samples, 0), 1)
+        paths = max(whole_number("samples", samples, 0), 1)
         start, *states = self._checked_state(state, batch, paths, like)
 
         if weights:
@@ -183,13 +184,7 @@ class CausalIB(nn.Module):
                 f"state must hold tensors shaped {shapes[0]} and {shapes[1]}, got {tuple(encoder.shape)} and "
                 f"{tuple(decoder.shape)}; keep the model, the batch size and `samples` the same along a stream"
             )
-        return StreamState(_whole_number("state.step", step, 0), encoder.to(like), decoder.to(like))
-
-
-def _whole_number(name: str, value: int, least: int) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, got {value!r}")
-    return int(value)
+        return StreamState(whole_number("state.step", step, 0), encoder.to(like), decoder.to(like))
 
 
 def _checked_beta(beta: float | Tensor) -> float | Tensor:

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from threadpoolctl import threadpool_limits
 
+from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.model_file import load_model, save_model
@@ -74,9 +75,9 @@ class Forecaster:
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, as 0.9 does for 90% intervals, got {level!r}")
         self.target, self.level = target, float(level)
-        self.horizon = _whole_number("horizon", horizon, 1, MOST_HORIZON)
-        self.random_state = _whole_number("random_state", random_state, 0, 2**32 - 1)
-        self.max_steps = _whole_number("max_steps", max_steps, 1, 10**7)
+        self.horizon = whole_number("horizon", horizon, 1, MOST_HORIZON)
+        self.random_state = whole_number("random_state", random_state, 0, 2**32 - 1)
+        self.max_steps = whole_number("max_steps", max_steps, 1, 10**7)
         self.beta: float | list[float] | None = None if beta is None else np.asarray(beta, np.float64).tolist()
         if not self._betas() or not all(0 <= each < math.inf for each in self._betas()):
             raise ValueError(f"beta must be one or more finite numbers, none negative, got {beta!r}")
@@ -245,9 +246,3 @@ def _training_device(name: str | torch.device) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
     return device
-
-
-def _whole_number(name: str, value: int, least: int, most: int) -> int:
-    if not hasattr(value, "__index__") or not least <= value <= most:
-        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r}")
-    return int(value)

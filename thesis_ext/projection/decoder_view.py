@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thesis_ext._hooks import has_global_hooks
+from thesis_ext._hooks import has_global_hooks, hooks_of
 from thesis_ext._ops import cuda
 from thesis_ext._ops.mlp import gpu_obstacle, layer_sizes
 from thesis_ext.projection.engines import FlatDecoder
@@ -61,7 +61,7 @@ class DecoderView:
         self._fingerprint, self._forms = fingerprint, _forms(self.tensors)
 
     def still_describes(self, decoder: nn.Module) -> bool:
-        """Whether a new view would equal this one, which `lasts`. Asking takes a tenth of the time of making one."""
+        """Whether a new view would equal this one, which `lasts`. Asking is quicker than making one."""
         before, now = self._fingerprint, _fingerprint(decoder)
         if len(before) != len(now) or has_global_hooks():
             return False
@@ -84,8 +84,8 @@ def _fingerprint(decoder: nn.Module) -> list[object]:
         if not kind.__module__.startswith("torch.nn.modules.") or "forward" in state:
             return []
         found += (kind, kind.forward, *state.values(), *module._parameters.values(), *module._buffers.values())
-        found += (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        found += (*module._backward_hooks.values(), *module._backward_pre_hooks.values())
+        for hooks in hooks_of(module):
+            found += hooks.values()
         modules += [child for child in module._modules.values() if child is not None]
     return found
 
