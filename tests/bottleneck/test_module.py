@@ -226,10 +226,10 @@ def test_bad_arguments_are_named(changes, message):
 
 
 def test_bad_sizes_and_states_are_named():
-    with pytest.raises(ValueError, match="hidden_size must be a whole number, 1 or more"):
+    with pytest.raises(ValueError, match="expected hidden_size to be a whole number of at least 1"):
         CausalIB(1, 1, hidden_size=0)
     problem = make_problem()
-    with pytest.raises(ValueError, match="samples must be a whole number"):
+    with pytest.raises(ValueError, match="expected samples to be a whole number"):
         problem.predict(samples=-1)
     with pytest.raises(ValueError, match="`samples` the same"):
         problem.predict(state=problem.predict(samples=4).state, samples=5)

@@ -13,10 +13,10 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Outlier
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.projection import ManifoldProjection, Projection
-from thesis_ext.projection.solvers import require_count
 from thesis_ext.surface import storage
 from thesis_ext.surface.calibration import Calibration
 from thesis_ext.surface.imputation import Committee
@@ -151,8 +151,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def _resolve(self, data: Input, summary: Summary) -> None:
         varying = int(summary.varies.sum())
         self.latent_dim_ = _default_latent_dim(varying) if self.latent_dim is None else self.latent_dim
-        self.latent_dim_ = require_count(
-            f"latent_dim, with {varying:,} columns that vary,", self.latent_dim_, varying - 1
+        self.latent_dim_ = whole_number(
+            f"latent_dim, with {varying:,} columns that vary,", self.latent_dim_, 1, varying - 1
         )
         self.scale_ = resolve_scale(self.scale, summary, data.values.dtype == np.uint8)
         bounded = self.scale_ == "range" or (self.scale_ == "none" and summary.within_unit_range)
@@ -168,7 +168,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     def _decoder(self, seed: int) -> torch.nn.Sequential:
         widths = self.hidden_sizes if isinstance(self.hidden_sizes, Iterable) else [self.hidden_sizes]
-        hidden = [require_count("each of hidden_sizes", width, _MOST_HIDDEN_UNITS) for width in widths]
+        hidden = [whole_number("each of hidden_sizes", width, 1, _MOST_HIDDEN_UNITS) for width in widths]
         sizes = [self.latent_dim_, *hidden, self.n_features_in_]
         return make_decoder(sizes, self.activation, self.output_ == "sigmoid", seed)
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver, Solver
 from thesis_ext.projection.anchors import MAX_ANCHORS
 from thesis_ext.projection.engines import residuals
-from thesis_ext.projection.solvers import require_count
 from thesis_ext.surface.rows import Indexable, Rows
 from thesis_ext.surface.start import FirstLatents, rescale_weights
 
@@ -102,10 +102,12 @@ class Plan:
         rows = sum(shards)
         if min(shards) < 2:
             raise ValueError(f"expected at least 2 rows with an observed cell for each process, got {min(shards)}")
-        size = min(250, max(32, rows // 100)) if batch_size is None else require_count("batch_size", batch_size, 2**31)
+        size = (
+            min(250, max(32, rows // 100)) if batch_size is None else whole_number("batch_size", batch_size, 1, 2**31)
+        )
         batches = min(math.ceil(rows / size), min(shards))
         passes = min(8, max(1, round(100 / batches))) if batch_size is None else 1
-        return cls(require_count("epochs", epochs, 10**6), passes, batches)
+        return cls(whole_number("epochs", epochs, 1, 10**6), passes, batches)
 
     @property
     def steps(self) -> int:
