@@ -32,14 +32,6 @@ def positive(name: str, value: Any) -> float:
     return result
 
 
-def count(name: str, value: Any) -> int:
-    """`value` as an integer of at least 1."""
-    result = number(name, value, low=1)
-    if not result.is_integer():
-        raise ValueError(f"{name} must be a whole number, not {value}")
-    return int(result)
-
-
 def finite(name: str, values: ArrayLike) -> Floats:
     """`values` as a float64 array of its own, without NaN or infinity."""
     try:

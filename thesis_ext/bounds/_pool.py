@@ -11,7 +11,8 @@ from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
 from sklearn.utils import _safe_indexing, get_tags, indexable
 
-from thesis_ext.bounds._checks import Floats, count, finite
+from thesis_ext._checks import whole_number
+from thesis_ext.bounds._checks import Floats, finite
 
 Rows = NDArray[np.int64]
 PredictionLoss = Callable[[Any, Any], ArrayLike]
@@ -29,7 +30,7 @@ class Pool:
     """Samples are row numbers of (X, y), drawn with replacement or, within one run, without."""
 
     def __init__(self, estimator: Any, X: Any, y: Any, n: int, replace: bool = True) -> None:
-        self.estimator, self.n, self.replace = clone(estimator), count("n", n), replace
+        self.estimator, self.n, self.replace = clone(estimator), whole_number("n", n, 1), replace
         # A run that drew a missing target only for its test set would count it as a miss.
         if missing := np.count_nonzero(pd.isna(np.asarray(y))):
             raise ValueError(f"y must hold a target for every row, but lacks {missing:,}")

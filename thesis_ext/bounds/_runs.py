@@ -8,8 +8,8 @@ import joblib
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from thesis_ext._checks import whole_number
 from thesis_ext._progress import progress_bar
-from thesis_ext.bounds._checks import count
 
 T = TypeVar("T")
 Seed = int | np.random.Generator | None
@@ -21,7 +21,7 @@ _CHUNKS_PER_WORKER = 20
 
 def map_runs(task: Task[T], runs: int, rng: Seed, n_jobs: int, description: str, progress: bool) -> list[T]:
     """Return `task(index, generator)` for each run, in order. Each run has a random stream of its own."""
-    runs = count("runs", runs)
+    runs = whole_number("runs", runs, 1)
     entropy = np.random.default_rng(rng).integers(2**63, size=2).tolist()
     workers = joblib.effective_n_jobs(n_jobs)
     with progress_bar(description, runs, progress) as advance:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from scipy import special
 
+from thesis_ext._checks import whole_number
 from thesis_ext.bounds import formulas
-from thesis_ext.bounds._checks import count, number, positive
+from thesis_ext.bounds._checks import number, positive
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def gaussian_mean(n: int, dim: int = 1, sigma: float = 1, noise: float = 0, loss
     ‖x − w‖², which is neither Lipschitz nor sub-Gaussian, so that all its bounds are ∞. For dim > 1, `per_sample` is
     an upper value: the true one lies between it and the linear loss's gap.
     """
-    n, dim, sigma, noise = count("n", n), count("dim", dim), positive("sigma", sigma), number("noise", noise)
+    n, dim = whole_number("n", n, 1), whole_number("dim", dim, 1)
+    sigma, noise = positive("sigma", sigma), number("noise", noise)
     ratio = noise / sigma
     explained = 1 / (1 + n * ratio**2)  # The share of W's variance that comes from the data.
     mi = dim / 2 * math.log1p(1 / n / ratio / ratio) if ratio else math.inf

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
+from thesis_ext._checks import whole_number
 from thesis_ext.bounds import _checks, formulas
 from thesis_ext.bounds._checks import Floats
 from thesis_ext.bounds.exact import Exact
@@ -46,7 +47,7 @@ def finite_learner(
 
     Raises `ValueError` for an enumeration too large, for invalid tables, and for a constant that does not hold.
     """
-    n, p, max_states = _checks.count("n", n), _checks.number("p", p, low=1), _checks.count("max_states", max_states)
+    n, p, max_states = whole_number("n", n, 1), _checks.number("p", p, low=1), whole_number("max_states", max_states, 1)
     prior = _checks.probabilities("px", px)
     if prior.ndim != 1:
         raise ValueError(f"px must be one probability for each symbol, but has the shape {prior.shape}")

@@ -6,7 +6,8 @@ import re
 import numpy as np
 from numpy.typing import ArrayLike
 
-from thesis_ext.bounds._checks import count, finite, number, positive
+from thesis_ext._checks import whole_number
+from thesis_ext.bounds._checks import finite, number, positive
 
 _LOSS_ALIASES = {
     "mae": "absolute",
@@ -23,7 +24,7 @@ def mi_bound(mi: float, n: int, *, sigma: float) -> float:
     Assumes that the loss of a fresh sample is sigma-sub-Gaussian, in both tails, for every w. A loss within [a, b]
     has sigma = (b − a) / 2.
     """
-    mi, n, sigma = number("mi", mi, infinite=True), count("n", n), number("sigma", sigma)
+    mi, n, sigma = number("mi", mi, infinite=True), whole_number("n", n, 1), number("sigma", sigma)
     return math.inf if math.isinf(mi) else sigma * math.sqrt(2 * mi / n)
 
 
@@ -33,7 +34,7 @@ def wasserstein_bound(mean_cost: float, n: int, *, lipschitz: float, p: float) -
     Assumes |ℓ(x, w) − ℓ(x', w)| ≤ lipschitz · d(x, x') with one constant for all w, finite p-th moments and p ≥ 1.
     Data sets are (Σ d(x_i, x_i')^p)^(1/p) apart.
     """
-    cost, n = number("mean_cost", mean_cost, infinite=True), count("n", n)
+    cost, n = number("mean_cost", mean_cost, infinite=True), whole_number("n", n, 1)
     lipschitz, p = number("lipschitz", lipschitz), number("p", p, low=1)
     return math.inf if math.isinf(cost) else lipschitz * (cost / n) ** (1 / p)
 
@@ -63,7 +64,7 @@ def bounded_transport_constant(diameter: float) -> float:
 
 def tensorize(c: float, n: int, p: float) -> float:
     """The constant c · n^(2/p − 1) of T_p for n independent samples. Assumes T_p(c) for one, and 1 ≤ p ≤ 2."""
-    return number("c", c) * count("n", n) ** (2 / number("p", p, 1, 2) - 1)
+    return number("c", c) * whole_number("n", n, 1) ** (2 / number("p", p, 1, 2) - 1)
 
 
 def lipschitz_constant(
@@ -123,7 +124,7 @@ def sgld_information(steps: ArrayLike, noise_stds: ArrayLike, *, grad_bound: flo
         raise ValueError(f"noise_stds must be one number or {len(sizes)} of them, but has the shape {stds.shape}")
     if (sizes < 0).any() or (stds < 0).any():
         raise ValueError("steps and noise_stds must not be negative")
-    moves, dim = sizes * number("grad_bound", grad_bound), count("dim", dim)
+    moves, dim = sizes * number("grad_bound", grad_bound), whole_number("dim", dim, 1)
     with np.errstate(divide="ignore", over="ignore"):
         ratios = np.divide(moves, stds, out=np.zeros_like(moves), where=moves > 0)
         return float(dim / 2 * np.log1p(ratios**2 / dim).sum())

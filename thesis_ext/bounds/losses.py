@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from thesis_ext._checks import whole_number
 from thesis_ext.bounds import _checks
 from thesis_ext.bounds._checks import Floats
 from thesis_ext.bounds._runs import Seed, map_runs
@@ -114,7 +115,7 @@ def measure(
 
     Raises `ValueError` as soon as a loss is non-finite or outside `loss_range`.
     """
-    n = _checks.count("n", n)
+    n = whole_number("n", n, 1)
 
     def losses(generator: np.random.Generator) -> tuple[ArrayLike, ArrayLike]:
         train = sample(n, generator)

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import clone
 
-from thesis_ext.bounds._checks import Floats, count, positive
+from thesis_ext._checks import whole_number
+from thesis_ext.bounds._checks import Floats, positive
 from thesis_ext.bounds._pool import LOSS_RANGES, Pool, PredictionLoss
 from thesis_ext.bounds._runs import Seed, map_runs
 from thesis_ext.bounds.estimate import Estimate, Method, risk_of, standard_error, upper_limit
@@ -136,9 +137,7 @@ def fcmi(
     """
     pool, risk = Pool(estimator, X, y, n, replace), risk_of(level)
     pool.require_classifier("f-CMI")
-    supersamples, splits = count("supersamples", supersamples), count("splits", splits)
-    if splits < 2:
-        raise ValueError("splits must be at least 2: one split shows no information, whatever the learner")
+    supersamples, splits = whole_number("supersamples", supersamples, 1), whole_number("splits", splits, 2)
     rng = np.random.default_rng(rng)
     pairs = [pool.sample(2 * pool.n, rng).reshape(-1, 2) for _ in range(supersamples)]
 

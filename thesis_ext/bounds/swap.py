@@ -9,6 +9,7 @@ import joblib
 import numpy as np
 from numpy.typing import NDArray
 
+from thesis_ext._checks import whole_number
 from thesis_ext.bounds import _checks, formulas
 from thesis_ext.bounds._runs import Seed, map_runs
 from thesis_ext.bounds.estimate import Estimate, Method, choose_method, risk_of, standard_error, upper_limit
@@ -61,7 +62,7 @@ def swap_bound(
 
     Raises `ValueError` as soon as a run breaks `diameter` or `lipschitz`, or yields a non-finite value.
     """
-    n, p, lipschitz = _checks.count("n", n), _checks.number("p", p, low=1), _checks.number("lipschitz", lipschitz)
+    n, p, lipschitz = whole_number("n", n, 1), _checks.number("p", p, low=1), _checks.number("lipschitz", lipschitz)
     reach = math.inf if diameter is None else _checks.number("diameter", diameter)
     risk, method = risk_of(level), choose_method(method, "hoeffding", "diameter", diameter is not None)
     variation = _variation(noise, tv)

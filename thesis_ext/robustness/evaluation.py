@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thesis_ext._checks import non_negative, whole_number
 from thesis_ext._progress import progress_bar
-from thesis_ext.projection.solvers import require_count, require_non_negative
 from thesis_ext.robustness import toolbox
 from thesis_ext.robustness.attacks import ATTACKS, Effort, NotApplicableError, prepare
 from thesis_ext.robustness.ball import Ball
@@ -59,9 +59,9 @@ def evaluate(
         seed: Seeds the attacks. The global generators of NumPy, torch and Python are used, and then restored.
         progress: Whether to draw a progress bar, in a terminal or notebook.
     """
-    names, seed = _checked_names(attacks), require_count("seed", seed, 2**32 - 1, 0)
+    names, seed = _checked_names(attacks), whole_number("seed", seed, 0, 2**32 - 1)
     limits = {"steps": steps, "restarts": restarts, "queries": queries, "batch_size": batch_size}
-    effort = Effort(**{name: require_count(name, value, 10**7) for name, value in limits.items()})
+    effort = Effort(**{name: whole_number(name, value, 1, 10**7) for name, value in limits.items()})
     if not 0 < level < 1:
         raise ValueError(f"expected level to lie between 0 and 1, such as 0.95, got {level!r}")
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
@@ -152,5 +152,5 @@ def _checked_ball(x: Tensor, epsilon: float, norm: float | str, value_range: tup
             f"x runs from {x.min():.6g} to {x.max():.6g}, outside value_range={value_range!r}; give the range of valid "
             "inputs, or None for no limit"
         )
-    epsilon = require_non_negative("epsilon", epsilon)
+    epsilon = non_negative("epsilon", epsilon)
     return Ball(x.flatten(1), epsilon, _NORMS[str(norm).lower()], low.flatten(), high.flatten())
