@@ -10,7 +10,7 @@ from torch import Tensor
 
 from thesis_ext._checks import non_negative, whole_number
 from thesis_ext._progress import progress_bar
-from thesis_ext.robustness import toolbox
+from thesis_ext._seeding import fork_global_generators, seed_global_generators
 from thesis_ext.robustness.attacks import ATTACKS, Effort, NotApplicableError, prepare
 from thesis_ext.robustness.ball import Ball
 from thesis_ext.robustness.defence import Attempt, Defence, Function, is_correct
@@ -64,7 +64,7 @@ def evaluate(
     effort = Effort(**{name: whole_number(name, value, 1, 10**7) for name, value in limits.items()})
     if not 0 < level < 1:
         raise ValueError(f"expected level to lie between 0 and 1, such as 0.95, got {level!r}")
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+    with torch.inference_mode(False), torch.no_grad(), fork_global_generators():
         x, y = _checked_examples(x, y)
         ball = _checked_ball(x, epsilon, norm, value_range)
         defence = Defence(layer, classifier, x[:4])
@@ -101,15 +101,14 @@ def _attack(
 ) -> Tensor:
     """One attack's input for each example. Its draws do not depend on which other attacks run."""
     inputs = ball.centres.clone()
-    torch.default_generator.manual_seed(seed)
-    with toolbox.seeded(seed):
-        attack = prepare(name, defence, ball.centres, effort)
-        for rows in correct.nonzero()[:, 0].split(effort.batch_size):
-            if len(rows) and ball.epsilon > 0:
-                attempt = Attempt(defence, ball[rows], y[rows])
-                attack(attempt)
-                inputs[rows] = attempt.inputs
-            advance(len(rows), ATTACKS[name])
+    seed_global_generators(seed, seed, seed)
+    attack = prepare(name, defence, ball.centres, effort)
+    for rows in correct.nonzero()[:, 0].split(effort.batch_size):
+        if len(rows) and ball.epsilon > 0:
+            attempt = Attempt(defence, ball[rows], y[rows])
+            attack(attempt)
+            inputs[rows] = attempt.inputs
+        advance(len(rows), ATTACKS[name])
     return inputs
 
 

@@ -5,9 +5,7 @@ fill its `.grad`, and run the layer two to four times for each new input; the es
 """
 
 import math
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -27,19 +25,6 @@ with mock.patch("logging.config.dictConfig"):
 Array = NDArray[Any]
 #: Maps row numbers and one input for each of them to the values to be lowered.
 Objective = Callable[[Tensor, Tensor], Tensor]
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators that ART draws from, and restore them afterwards."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    np.random.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
 
 
 def auto_pgd(objective: Objective, ball: Ball, done: Tensor, steps: int) -> Tensor:
