@@ -1,6 +1,7 @@
 """The call itself: what it accepts, what it refuses, and what it leaves alone."""
 
 import copy
+import itertools
 import random
 import subprocess
 import sys
@@ -62,12 +63,66 @@ def test_one_example_of_any_shape_with_limits_on_each_cell(shape, norm):
     assert (report.adversarial <= high).all()
 
 
-def test_attacks_that_cannot_run_are_named(flat):
-    def through_numpy(x):
-        return torch.from_numpy(np.tanh(x.numpy()))
+class NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
 
-    report = evaluate(through_numpy, flat.classifier, flat.x, flat.y, 0.2, **BRIEF)
+
+WITHOUT_GRADIENT = {
+    "NumPy": lambda x: torch.from_numpy(np.tanh(x.numpy())),
+    "detached": lambda x: x.detach(),
+    "detached, with a parameter": lambda x: x.detach() * torch.ones(1, requires_grad=True),
+    "no derivative": lambda x: x // 0.01 * 0.01,
+    "no backward": NoBackward.apply,
+    "out=": lambda x: torch.tanh(x, out=torch.empty_like(x)),
+}
+
+
+@pytest.mark.parametrize("step", WITHOUT_GRADIENT.values(), ids=WITHOUT_GRADIENT)
+def test_only_attacks_that_need_a_missing_gradient_are_skipped(flat, step):
+    report = evaluate(step, flat.classifier, flat.x, flat.y, 0.2, **BRIEF)
     assert set(report.skipped) == {"implicit", "latent"} and "skipped: the defence has no gradient" in str(report)
+    report = evaluate(flat.layer, lambda x: flat.classifier(step(x)), flat.x, flat.y, 0.2, **BRIEF)
+    assert set(report.survived) == {"square"} and "the classifier has no gradient" in report.skipped["bpda"]
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, NotImplementedError, torch.OutOfMemoryError, KeyError])
+@pytest.mark.parametrize("good_passes", [0, 1], ids=["in the probe", "in the attack"])
+def test_an_attack_that_fails_gives_no_report(flat, kind, good_passes):
+    passes = itertools.count()
+
+    def backward(gradient):
+        if next(passes) >= good_passes:
+            raise kind("the kernel failed")
+
+    def layer(x):
+        if x.requires_grad:
+            x.register_hook(backward)
+        return x
+
+    with pytest.raises(kind, match=r"(?s)the kernel failed.*The attack 'implicit' failed"):
+        evaluate(layer, flat.classifier, flat.x, flat.y, 0.2, **BRIEF)
+
+
+def test_a_gradient_spoilt_in_place_is_a_failure(flat):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        evaluate(lambda x: x.tanh().mul_(2), flat.classifier, flat.x, flat.y, 0.2, **BRIEF)
+
+
+def test_a_nan_gradient_is_a_failure_unless_other_cells_show_the_way(flat):
+    def identity_with_nan_gradient(x):
+        return x.where(x < 100, (x - 100).sqrt())
+
+    def in_one_cell(x):
+        return torch.cat([identity_with_nan_gradient(x[:, :1]), x[:, 1:]], dim=1)
+
+    with pytest.raises(ValueError, match="gradient is NaN around"):
+        evaluate(identity_with_nan_gradient, flat.classifier, flat.x, flat.y, 0.2, **BRIEF)
+    assert evaluate(in_one_cell, flat.classifier, flat.x, flat.y, 2.0, **BRIEF).attacks["implicit"].value == 0
+
+
+def test_it_is_an_error_if_no_attack_applies(flat):
     scaled = nn.Sequential(nn.Tanh(), flat.layer)
     with pytest.raises(ValueError, match="no attack could run: latent: the layer is not a ManifoldProjection"):
         evaluate(scaled, flat.classifier, flat.x, flat.y, 0.2, attacks="latent", **BRIEF)

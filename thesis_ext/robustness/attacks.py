@@ -1,6 +1,7 @@
 """The five attacks. Each lowers the label's margin, and reports what it tries to an `Attempt`."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,9 +24,17 @@ ATTACKS = {
 
 Attack = Callable[[Attempt], None]
 
+# How autograd says that an operation has no derivative. It has no exception type for that alone.
+_NO_DERIVATIVE = re.compile(
+    r"Can't call numpy\(\) on Tensor that requires grad"
+    r"|derivative for .+ is not implemented"
+    r"|must implement either the backward or vjp method"
+    r"|don't support automatic differentiation"
+)
+
 
 class NotApplicableError(Exception):
-    """The attack cannot run on this defence. The message says why."""
+    """The defence lacks something that the attack needs, and the message says what. It never stands for a failure."""
 
 
 @dataclass(frozen=True)
@@ -108,11 +117,15 @@ def _aims(scores_of: Function, attempt: Attempt, restarts: int) -> list[Tensor |
 
 
 def _require_gradient(name: str, function: Function, sample: Tensor) -> None:
+    """Raise `NotApplicableError` if autograd has no way from the function's output to its input."""
     sample = sample.clone().requires_grad_()
     try:
         with torch.enable_grad():
-            torch.autograd.grad(function(sample).sum(), sample)
-    except torch.OutOfMemoryError:
-        raise
+            total = function(sample).sum()
+            connected = total.requires_grad and torch.autograd.grad(total, sample, allow_unused=True)[0] is not None
     except RuntimeError as error:
+        if not _NO_DERIVATIVE.search(str(error)):
+            raise
         raise NotApplicableError(f"{name} has no gradient ({str(error).splitlines()[0]})") from error
+    if not connected:
+        raise NotApplicableError(f"{name} has no gradient (its output is detached from its input)")

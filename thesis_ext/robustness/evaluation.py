@@ -39,8 +39,9 @@ def evaluate(
 ) -> Evaluation:
     """Attack classifier(layer(x)) in five ways, and report each one's accuracy and the worst case for each example.
 
-    Modules run as eval-mode copies, and are left as they were. An attack that cannot run on this defence is listed in
-    `skipped`. Raises `ValueError` for bad arguments, for a defence that is random, and if no attack can run.
+    Modules run as eval-mode copies, and are left as they were. An attack that cannot apply to this defence is listed
+    in `skipped`, and any other failure of an attack is raised. Raises `ValueError` for bad arguments, for a defence
+    that is random or whose gradient is NaN, and if no attack applies.
 
     Args:
         layer: A `ManifoldProjection`, or any other deterministic module or function of a batch.
@@ -81,6 +82,9 @@ def evaluate(
                     skipped[name] = str(error)
                     advance(int(correct.sum()))
                     continue
+                except Exception as error:
+                    error.add_note(f"The attack {name!r} failed. A worst case without it could be too high.")
+                    raise
                 # An attack's word is not taken for it: its inputs go through the defence once more.
                 survived[name] = correct & _correct(defence, inputs, y, effort.batch_size)
                 adversarial = inputs.where((correct & ~survived[name])[:, None], adversarial)

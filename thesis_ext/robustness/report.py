@@ -37,7 +37,7 @@ class Evaluation:
 
     correct: Tensor  #: (examples,): whether the clean example is classified correctly.
     survived: Mapping[str, Tensor]  #: For each attack that ran, (examples,): correct, and not fooled by it.
-    skipped: Mapping[str, str]  #: For each attack that cannot run on this defence, the reason.
+    skipped: Mapping[str, str]  #: For each attack that cannot apply to this defence, the reason.
     adversarial: Tensor  #: Shaped like x: an allowed input that is misclassified where one was found, else x.
     epsilon: float
     norm: float

@@ -30,13 +30,19 @@ Objective = Callable[[Tensor, Tensor], Tensor]
 def auto_pgd(objective: Objective, ball: Ball, done: Tensor, steps: int) -> Tensor:
     """Lower a differentiable objective from a random start, and return the best inputs.
 
-    Rows are dropped as soon as they are marked in `done`, which the objective may change.
+    Rows are dropped as soon as they are marked in `done`, which the objective may change. Raises `ValueError` if NaN
+    gradients left another row without a single direction to follow.
     """
     descent = _Descent(objective, ball, done)
     options = {"eps": 1.0, "eps_step": 2.0, "max_iter": steps, "nb_random_init": 1, "verbose": False}
     attack = AutoProjectedGradientDescent(descent, ball.norm, batch_size=len(done), **options)
     start = np.zeros(ball.centres.shape, np.float32)
     attack.generate(start, descent.predict(start).clip(min=0))
+    if stuck := int((descent.met_nan & ~descent.steered & ~done).sum()):
+        raise ValueError(
+            f"the scores' gradient is NaN around {stuck:,} of the examples, so they could not be attacked; "
+            "torch.autograd.detect_anomaly() finds the operation at fault"
+        )
     return descent.best_inputs
 
 
@@ -73,6 +79,8 @@ class _Descent(_Estimator, LossGradientsMixin, ClassifierMixin):  # type: ignore
         self.nb_classes = 2
         self.gradients = torch.zeros_like(ball.centres)
         self.best_values, self.best_inputs = self.values.clone(), ball.centres.clone()
+        # Whether each row has had a NaN in the gradient of a finite value, and whether it has had a direction.
+        self.met_nan, self.steered = torch.zeros_like(done), torch.zeros_like(done)
 
     def predict(self, x: Array, **options: Any) -> Array:
         """Always the first class, so that ART keeps every row in its place."""
@@ -95,7 +103,10 @@ class _Descent(_Estimator, LossGradientsMixin, ClassifierMixin):  # type: ignore
         inputs = self.ball[rows].at(offsets[rows]).requires_grad_()
         with torch.enable_grad():
             values = self.objective(rows, inputs)
-            self.gradients[rows] = unit_rows(torch.autograd.grad(values.sum(), inputs)[0])
+            (gradients,) = torch.autograd.grad(values.sum(), inputs)
+        self.gradients[rows] = unit_rows(gradients)
+        self.met_nan[rows] |= gradients.isnan().any(1) & values.isfinite()
+        self.steered[rows] |= (self.gradients[rows] != 0).any(1)
         self.offsets[rows], self.values[rows] = offsets[rows], values.detach()
         better = self.values[rows] < self.best_values[rows]
         self.best_values[rows[better]], self.best_inputs[rows[better]] = (
