@@ -13,7 +13,7 @@ N, RUNS = 400, 100
 
 
 def ours():
-    return bounds.measure_estimator(RidgeClassifier(), X, Y, N, runs=RUNS, replace=False, rng=0, progress=False).gap()
+    return bounds.measure_estimator(RidgeClassifier(), X, Y, N, runs=RUNS, rng=0, progress=False).gap()
 
 
 def scikit_learn():

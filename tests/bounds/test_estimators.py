@@ -1,4 +1,6 @@
 import math
+from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -6,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special, stats
+from scipy import sparse, special
 
 from thesis_ext import bounds
 
@@ -41,14 +43,18 @@ def test_measured_gap_matches_the_gaussian_oracle():
     assert "uncertified 95% upper limit" in str(bound) and bound.bias.startswith("high")
 
 
-@given(st.integers(0, 2**32), st.integers(1, 25), st.integers(1, 9), st.sampled_from([None, (-1, 2)]))
-def test_loss_space_bound_is_scipys_distance_and_above_the_gap(seed, runs, n, loss_range):
-    train, test = np.random.default_rng(seed).random((2, runs, n))
+@given(
+    st.integers(0, 2**32), st.integers(1, 25), st.integers(1, 9), st.integers(1, 9), st.sampled_from([None, (-1, 2)])
+)
+def test_loss_space_bound_pairs_sorted_differences_and_is_above_the_gap(seed, runs, n, n_test, loss_range):
+    train, test = np.split(np.random.default_rng(seed).random((runs, n + n_test)), [n], axis=1)
     losses = bounds.Losses(train, test, loss_range)
     bound = losses.wasserstein()
     assert bound.upper >= bound.value >= abs(losses.gap().value) - 1e-12
+    assert losses.gap().value == pytest.approx(bound.test_error - bound.train_error)
     if loss_range or runs <= 10:
-        assert bound.value == pytest.approx(np.mean([stats.wasserstein_distance(G, -G) for G in test - train]) / 2)
+        G = test.repeat(n, axis=1) - train.repeat(n_test, axis=1)
+        assert bound.value == pytest.approx(np.abs(np.sort(G) - np.sort(-G)).mean() / 2)
 
 
 def test_a_learner_that_changes_its_input_does_not_change_the_losses():
@@ -101,6 +107,9 @@ def test_a_reused_output_buffer_still_shows_the_change():
         (list, np.array),
         (torch.from_numpy, torch.Tensor.numpy),
         (lambda x: (x, -x), lambda S: S[0]),
+        (lambda x: namedtuple("Batch", "x y")(x, -x), lambda S: S.x),
+        (lambda x: {"x": x}, lambda S: S["x"]),
+        (lambda x: sparse.coo_matrix(x[:, None]), lambda S: S.toarray()[:, 0]),
         (lambda x: pd.DataFrame({"x": x}, index=-np.arange(len(x))), lambda S: S["x"]),
     ],
 )
@@ -112,6 +121,20 @@ def test_samples_in_any_container(pack, unpack):
         noise=1,
     )
     assert found.value == pytest.approx(swap(noise=1).value)
+    data = normal(12, np.random.default_rng(0))
+    packed = bounds.measure(pack(data), lambda S, rng: unpack(S).mean(), lambda S, w: abs(unpack(S) - w), 10, rng=0)
+    np.testing.assert_allclose(packed.test, bounds.measure(data, mean, distance, 10, rng=0).test)
+
+
+def test_samples_that_cannot_be_divided_are_drawn_apart():
+    def sample(n, rng):
+        return SimpleNamespace(x=normal(n, rng))
+
+    losses = bounds.measure(
+        sample, lambda S, rng: S.x.mean(), lambda S, w: (S.x - w) ** 2, 2, n_test=5, runs=900, rng=0
+    )
+    assert losses.test.shape == (900, 5)
+    assert_near(losses.gap(), 1)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +149,10 @@ def test_samples_in_any_container(pack, unpack):
         ({"tv": "probabilities"}, "must be probabilities"),
         ({"tv": "probabilities", "noise": 1}, "not both"),
         ({"sample": lambda n, rng: rng.normal(size=(3, n))}, "must return 11 rows"),
+        ({"sample": lambda n, rng: iter(range(n))}, "sample must return rows in an array"),
+        ({"sample": iter(range(20))}, "expected a function sample"),
+        ({"sample": (np.zeros(20), np.zeros(21))}, "inconsistent numbers of rows"),
+        ({"sample": np.zeros(10)}, "takes 11 rows, but the data set has 10"),
         ({"method": "betting"}, "needs diameter"),
         ({"learn": lambda S, rng: np.nan}, "outputs must be finite"),
         ({"learn": lambda S, rng: object(), "noise": 1}, "outputs must be numbers"),

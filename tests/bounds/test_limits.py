@@ -25,6 +25,12 @@ def test_student_limit_is_scipys():
     assert upper_limit(values, 0.1, "student") == pytest.approx(expected)
 
 
+def test_students_limit_claims_nothing_from_runs_that_are_all_alike():
+    assert upper_limit(np.zeros(50), 0.05, "student") == np.inf
+    gap = bounds.Losses(np.zeros((50, 3)), np.full((50, 3), 0.1)).gap()
+    assert (gap.lower, gap.upper) == (-np.inf, np.inf)
+
+
 def test_betting_is_tighter_for_steady_runs():
     values = np.random.default_rng(0).normal(0.3, 0.01, 100)
     assert 0.3 < upper_limit(values, 0.05, "betting", high=1) < 0.34 < upper_limit(values, 0.05, "hoeffding", high=1)
@@ -55,7 +61,7 @@ def test_simulated_coverage_of_the_gap(method):
     assert np.mean(covered, axis=0).min() >= 0.95
 
 
-def test_simulated_coverage_of_rare_swaps_where_students_limit_fails():
+def test_simulated_coverage_of_rare_swaps():
     n = 101
     truth = special.comb(n - 1, n // 2) / 2**n  # The others tie, and the fresh bit differs.
 
@@ -64,5 +70,5 @@ def test_simulated_coverage_of_rare_swaps_where_students_limit_fails():
         options |= {"lipschitz": 1, "metric": np.not_equal, "runs": 20, "progress": False}
         return np.mean([bounds.swap_bound(*problem, rng=seed, **options).upper >= truth for seed in range(20)])
 
-    assert coverage() < 0.8
+    assert coverage() >= 0.95
     assert coverage(diameter=1) >= 0.95

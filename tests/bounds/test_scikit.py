@@ -26,21 +26,29 @@ NOISE_X, NOISE_Y = np.random.default_rng(0).normal(size=(200, 2)), np.arange(200
 
 
 def test_a_memoriser_has_gap_one_half_on_rows_it_has_not_seen():
-    problem = (DecisionTreeClassifier(), NOISE_X, NOISE_Y, 100)
-    disjoint, pooled = (bounds.measure_estimator(*problem, replace=flag, rng=0).gap() for flag in (False, True))
+    problem = (DecisionTreeClassifier(), NOISE_X, NOISE_Y, 150)
+    disjoint = bounds.measure_estimator(*problem, rng=0).gap()
     assert disjoint.certified and disjoint.value == pytest.approx(0.5, abs=0.06)
-    assert pooled.value == pytest.approx(disjoint.value * (1 - 1 / 200) ** 100, abs=0.03)
-    assert "39% of test rows were trained on" in pooled.target
+    assert f"training error 0, test error {disjoint.value:.4g}\n" in str(disjoint)
+    assert "a random 150 of these 200 rows and testing on the others" in disjoint.target
+    pooled = bounds.measure_estimator(*problem, replace=True, rng=0).gap()
+    assert pooled.value == pytest.approx(disjoint.value * (1 - 1 / 200) ** 150, abs=0.03)
+    assert "53% of test rows were trained on" in pooled.target
 
 
 def test_the_mean_has_its_known_gap_in_squared_loss():
     y = NOISE_X[:, :1]
     gap = bounds.measure_estimator(DummyRegressor(), NOISE_X, y, 2, loss="squared", runs=600, rng=0).gap()
-    assert not gap.certified and abs(gap.value - y.var()) < 3 * gap.stderr < 0.3
+    assert not gap.certified and abs(gap.value - y.var(ddof=1)) < 3 * gap.stderr < 0.3
 
 
 def test_results_do_not_depend_on_the_workers():
     shuffled = RidgeClassifierCV(cv=ShuffleSplit(1))
+
+    def draw(S, rng):
+        import torch  # New to a worker, which has to seed it all the same.
+
+        return torch.rand(len(S))
 
     def results(n_jobs):
         options = {"rng": 0, "n_jobs": n_jobs}
@@ -48,6 +56,7 @@ def test_results_do_not_depend_on_the_workers():
             bounds.measure_estimator(make_pipeline(ExtraTreeClassifier()), X, Y, 30, runs=5, **options).test.tolist(),
             bounds.swap_estimator(bounds.NoisyLinearClassifier(shuffled), X, Y, 30, runs=3, **options),
             bounds.fcmi(ExtraTreeClassifier(), X, Y, 30, supersamples=2, splits=3, **options),
+            bounds.measure(Y, draw, lambda S, w: w, 5, runs=4, **options).test.tolist(),
         )
 
     np.random.seed(0)
@@ -87,7 +96,7 @@ def test_pair_information_is_scikit_learns():
 
 
 def test_fcmi_separates_a_memoriser_from_a_constant():
-    options = {"supersamples": 2, "splits": 20, "replace": False, "rng": 0}
+    options = {"supersamples": 2, "splits": 20, "rng": 0}
     assert bounds.fcmi(DummyClassifier(strategy="constant", constant=0), NOISE_X, NOISE_Y, 30, **options).value == 0
     memoriser = bounds.fcmi(DecisionTreeClassifier(), NOISE_X, NOISE_Y, 30, **options)
     assert 0.5 < memoriser.value < math.sqrt(2 * math.log(2)) and not memoriser.certified
@@ -101,6 +110,13 @@ def test_noise_tightens_the_swap_bound_which_stays_above_the_gap():
         assert swap.certified and swap.value > bounds.measure_estimator(*problem, rng=0).gap().value
         values.append(swap.value)
     assert values[0] > 3 * values[1]
+
+
+def test_the_swap_bound_reports_the_errors_of_the_noisy_model():
+    problem = (bounds.NoisyLinearClassifier(RidgeClassifier(), 0.3), X, Y, 50)
+    swap, losses = bounds.swap_estimator(*problem, runs=100, rng=0), bounds.measure_estimator(*problem, runs=100, rng=1)
+    assert (swap.train_error, swap.test_error) == pytest.approx((losses.train.mean(), losses.test.mean()), abs=0.07)
+    assert swap.test_error > 0.4  # Without noise it is 0.2.
 
 
 def test_noisy_classifier_adds_the_stated_noise_to_the_fitted_model():
@@ -122,7 +138,13 @@ def test_noisy_classifier_adds_the_stated_noise_to_the_fitted_model():
         (lambda: bounds.measure_estimator(SVC(), X, Y[1:], 10), "inconsistent numbers"),
         (lambda: bounds.measure_estimator(SVC(), X, np.r_[np.nan, Y[1:]], 5), "target for every row"),
         (lambda: bounds.measure_estimator(SVC(), X, np.array(list("abc"))[Y], 9, loss="squared"), "must be numbers"),
-        (lambda: bounds.measure_estimator(SVC(), X, Y, 76, replace=False), "2n = 152"),
+        (lambda: bounds.measure_estimator(SVC(), X, Y, 150), "takes 151 rows, but the data set has 150"),
+        (lambda: bounds.measure_estimator(SVC(), X, Y, 76, n_test=75), "takes 151 rows"),
+        (lambda: bounds.measure_estimator(SVC(), X, Y, 76, n_test=0), "n_test to be a whole number"),
+        (lambda: bounds.measure_estimator(SVC(), X[:0], Y[:0], 5, replace=True), "no rows"),
+        (lambda: bounds.swap_estimator(bounds.NoisyLinearClassifier(RidgeClassifier()), X, Y, 150), "takes 151 rows"),
+        (lambda: bounds.fcmi(SVC(), X, Y, 150), "takes 151 rows"),
+        (lambda: bounds.fcmi(SVC(), X, Y, 10, n_test=11), "n_test to be a whole number from 1 to 10"),
         (lambda: bounds.measure_estimator(SVC(kernel="precomputed"), X @ X.T, Y, 10), "precomputed"),
         (lambda: bounds.swap_estimator(SVC(), X, Y, 10), "without noise"),
         (lambda: bounds.NoisyLinearClassifier(SVC(kernel="linear")).fit(X, Y), "pairs of classes"),

@@ -40,6 +40,6 @@ def test_four_versus_nine_beats_the_published_bound(data_dir):
     mnist = bounds.load_mnist(data_dir)
     chosen = np.isin(mnist.train_labels, (4, 9))
     data = bounds.edge_features(mnist.train_images[chosen]), mnist.train_labels[chosen]
-    losses = bounds.bounds.measure_estimator(bounds.RidgeClassifier(), *data, 4000, replace=False, runs=200, rng=0)
+    losses = bounds.bounds.measure_estimator(bounds.RidgeClassifier(), *data, 4000, runs=200, rng=0)
     assert losses.test.mean() <= 0.04
     assert losses.wasserstein().upper < bounds.PUBLISHED_FCMI[4000]

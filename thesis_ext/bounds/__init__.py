@@ -2,6 +2,7 @@
 
 Throughout, S holds n independent samples, W is what is learned from them, I = I(S; W) in nats, and the gap is
 E[population risk − training risk]. Every bound concerns that average over S and W, never one trained model.
+Given a finite data set, S is n of its rows at random, and the mean loss on the other rows stands for the population's.
 """
 
 from thesis_ext.bounds.estimate import Estimate

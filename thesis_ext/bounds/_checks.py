@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from thesis_ext.bounds._torch import to_numpy
+
 Floats = NDArray[np.float64]
 
 # A declared limit counts as broken only past this relative margin, which float32 rounding stays within.
@@ -14,7 +16,7 @@ ROUNDING = 1e-6
 
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf, *, infinite: bool = False) -> float:
     """`value` as a float in [low, high], finite unless `infinite`."""
-    array = np.asarray(value)
+    array = np.asarray(to_numpy(value))
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be one number, not {value!r}")
     result = float(array.item())
@@ -35,7 +37,7 @@ def positive(name: str, value: Any) -> float:
 def finite(name: str, values: ArrayLike) -> Floats:
     """`values` as a float64 array of its own, without NaN or infinity."""
     try:
-        array = np.asarray(values, dtype=np.float64).copy()
+        array = np.asarray(to_numpy(values), dtype=np.float64).copy()
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be numbers, in one array: {error}") from None
     if bad := np.count_nonzero(~np.isfinite(array)):

@@ -1,4 +1,4 @@
-"""A scikit-learn estimator and a data set, seen as a learner and the population that it samples."""
+"""A scikit-learn estimator and a data set, seen as a learner whose samples are row numbers."""
 
 import math
 from collections.abc import Callable
@@ -11,10 +11,9 @@ from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
 from sklearn.utils import _safe_indexing, get_tags, indexable
 
-from thesis_ext._checks import whole_number
 from thesis_ext.bounds._checks import Floats, finite
+from thesis_ext.bounds._source import Rows
 
-Rows = NDArray[np.int64]
 PredictionLoss = Callable[[Any, Any], ArrayLike]
 
 _LEAST_PROBABILITY = 1e-3
@@ -27,54 +26,33 @@ LOSS_RANGES = {
 
 
 class Pool:
-    """Samples are row numbers of (X, y), drawn with replacement or, within one run, without."""
+    """Fits and scores clones of an estimator on chosen rows of (X, y). `rows` holds all the row numbers."""
 
-    def __init__(self, estimator: Any, X: Any, y: Any, n: int, replace: bool = True) -> None:
-        self.estimator, self.n, self.replace = clone(estimator), whole_number("n", n, 1), replace
+    def __init__(self, estimator: Any, X: Any, y: Any) -> None:
+        self.estimator = clone(estimator)
         # A run that drew a missing target only for its test set would count it as a miss.
         if missing := np.count_nonzero(pd.isna(np.asarray(y))):
             raise ValueError(f"y must hold a target for every row, but lacks {missing:,}")
         self.X, self.y = indexable(X, np.asarray(y))
         if self.y.shape[1:] == (1,):
             self.y = self.y[:, 0]
-        if not len(self.y):
-            raise ValueError("the data set has no rows")
-        if not replace and 2 * self.n > len(self.y):
-            raise ValueError(f"replace=False needs 2n = {2 * self.n} rows, but the data set has {len(self.y)}")
+        self.rows = np.arange(len(self.y))
         if get_tags(estimator).input_tags.pairwise:
             raise ValueError("an estimator with a precomputed kernel or metric cannot be refitted on sampled rows")
         self._seeds = [name for name in self.estimator.get_params() if name.split("__")[-1] == "random_state"]
-
-    def scope(self) -> str:
-        """The population that results describe, to follow an estimate's target."""
-        if not self.replace:
-            return f", over disjoint training and test sets from these {len(self.y):,} rows"
-        seen = 1 - (1 - 1 / len(self.y)) ** self.n
-        return f", for draws with replacement from these {len(self.y):,} rows ({seen:.0%} of test rows were trained on)"
 
     def require_classifier(self, user: str) -> None:
         """Raise `ValueError` unless the estimator is a classifier."""
         if not is_classifier(self.estimator):
             raise ValueError(f"{user} needs a classifier, which {type(self.estimator).__name__} is not")
 
-    def sample(self, size: int, rng: np.random.Generator) -> Rows:
-        """Draw `size` row numbers."""
-        return rng.choice(len(self.y), size, replace=self.replace)
-
     def learn(self, rows: Rows, rng: np.random.Generator) -> Any:
         """Fit a clone, seeded from `rng`. Given one class only, which many classifiers refuse, predict that class."""
         y = self.y[rows]
         if is_classifier(self.estimator) and (y == y[0]).all():
             return DummyClassifier().fit(np.zeros((len(y), 1)), y)
-        fallback, *seeds = rng.integers(2**31, size=len(self._seeds) + 1).tolist()
-        model = clone(self.estimator).set_params(**dict(zip(self._seeds, seeds, strict=True)))
-        # Parts without a parameter to set, such as a shuffling splitter, draw from NumPy's global generator.
-        state = np.random.get_state()
-        np.random.seed(fallback)
-        try:
-            return model.fit(_safe_indexing(self.X, rows), y)
-        finally:
-            np.random.set_state(state)
+        seeds = {name: int(rng.integers(2**31)) for name in self._seeds}
+        return clone(self.estimator).set_params(**seeds).fit(_safe_indexing(self.X, rows), y)
 
     def predict(self, rows: Rows, model: Any) -> NDArray[Any]:
         """The model's predictions, shaped like the rows' targets."""

@@ -10,6 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from thesis_ext._checks import whole_number
 from thesis_ext._progress import progress_bar
+from thesis_ext._seeding import fork_global_generators, seed_global_generators, torch_generators
+from thesis_ext.bounds._torch import one_thread
 
 T = TypeVar("T")
 Seed = int | np.random.Generator | None
@@ -20,7 +22,7 @@ _CHUNKS_PER_WORKER = 20
 
 
 def map_runs(task: Task[T], runs: int, rng: Seed, n_jobs: int, description: str, progress: bool) -> list[T]:
-    """Return `task(index, generator)` for each run, in order. Each run has a random stream of its own."""
+    """Return `task(index, generator)` for each run, in order. Each run has random streams of its own."""
     runs = whole_number("runs", runs, 1)
     entropy = np.random.default_rng(rng).integers(2**63, size=2).tolist()
     workers = joblib.effective_n_jobs(n_jobs)
@@ -36,11 +38,23 @@ def map_runs(task: Task[T], runs: int, rng: Seed, n_jobs: int, description: str,
         return results
 
 
+def start_stream(seed: int | np.random.SeedSequence) -> np.random.Generator:
+    """A generator for `seed`, from which the global generators of NumPy, Python and torch have been seeded."""
+    generator = np.random.default_rng(seed)
+    seed_global_generators(*generator.integers(2**32, size=3).tolist())
+    return generator
+
+
 def _run_chunk(task: Task[T], indices: range, entropy: list[int], done: Callable[[], None] = lambda: None) -> list[T]:
-    results = []
-    # Sums round differently on different numbers of threads, and joblib gives its workers fewer than the parent has.
-    with threadpool_limits(1):
-        for index in indices:
-            results.append(task(index, np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=[index]))))
-            done()
+    results: list[T] = []
+    while len(results) < len(indices):
+        seeded = len(torch_generators())
+        # Sums round differently on different numbers of threads, and joblib gives its workers fewer than the parent.
+        with one_thread(), threadpool_limits(1), fork_global_generators():
+            for index in indices[len(results) :]:
+                result = task(index, start_stream(np.random.SeedSequence(entropy, spawn_key=[index])))
+                if len(torch_generators()) > seeded:
+                    break  # The run imported torch or started CUDA, too late to be seeded, so it is repeated.
+                results.append(result)
+                done()
     return results

@@ -32,6 +32,8 @@ class Estimate:
         certified: whether the limits hold with probability `level` for any number of runs, given the declared
             range. Otherwise they are Student-t approximations, which can cover far less often.
         level: the limits' confidence level.
+        train_error, test_error: the mean loss over all runs' training rows and test rows; None from `swap_bound`,
+            which tests no model.
     """
 
     value: float
@@ -42,13 +44,18 @@ class Estimate:
     bias: str
     certified: bool
     level: float = 0.95
+    train_error: float | None = None
+    test_error: float | None = None
 
     def __str__(self) -> str:
         limits = f"upper limit {self.upper:.4g}"
         if self.lower is not None:
             limits = f"interval [{self.lower:.4g}, {self.upper:.4g}]"
         promise = f"{'certified' if self.certified else 'uncertified'} {100 * self.level:g}%"
-        return f"{self.value:.4g} ± {self.stderr:.2g}, {promise} {limits}\n  target: {self.target}\n  bias: {self.bias}"
+        lines = [f"{self.value:.4g} ± {self.stderr:.2g}, {promise} {limits}"]
+        if self.train_error is not None:
+            lines.append(f"training error {self.train_error:.4g}, test error {self.test_error:.4g}")
+        return "\n  ".join([*lines, f"target: {self.target}", f"bias: {self.bias}"])
 
 
 def risk_of(level: float) -> float:
@@ -77,11 +84,12 @@ def standard_error(values: Floats) -> float:
 def upper_limit(values: Floats, risk: float, method: Method, low: float = 0.0, high: float = math.inf) -> float:
     """A limit that the expectation of i.i.d. `values` in [low, high] exceeds with probability at most `risk`.
 
-    "student" needs no range and is approximate. "hoeffding" inverts the Chernoff bound in its relative-entropy
-    form. "betting" uses the values' spread too, so it is tighter when they vary much less than their range allows.
+    "student" needs no range and is approximate; values that are all equal show no spread, and so give it no limit.
+    "hoeffding" inverts the Chernoff bound in its relative-entropy form. "betting" uses the values' spread too, so it
+    is tighter when they vary much less than their range allows.
     """
     if method == "student":
-        margin = special.stdtrit(len(values) - 1, 1 - risk) * standard_error(values) if len(values) > 1 else math.inf
+        margin = special.stdtrit(len(values) - 1, 1 - risk) * standard_error(values) if np.ptp(values) else math.inf
         return min(high, float(values.mean() + margin))
     if high == low:
         return high

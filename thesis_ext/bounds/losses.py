@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import stats
 
-from thesis_ext._checks import whole_number
 from thesis_ext.bounds import _checks
 from thesis_ext.bounds._checks import Floats
 from thesis_ext.bounds._runs import Seed, map_runs
+from thesis_ext.bounds._source import Rows, Source
+from thesis_ext.bounds._torch import eval_mode
 from thesis_ext.bounds.estimate import Estimate, Method, choose_method, risk_of, standard_error, upper_limit
 
-Sample = Callable[[int, np.random.Generator], Any]
 Learn = Callable[[Any, np.random.Generator], Any]
 Loss = Callable[[Any, Any], ArrayLike]
 Range = tuple[float, float]
@@ -23,12 +24,13 @@ _BATCHES = 10
 
 
 class Losses:
-    """The losses of independent runs, each of which trained on n samples and was tested on n fresh ones.
+    """The losses of independent runs, each of which trained on n samples and was tested on n_test others.
 
     `measure` and `measure_estimator` make these, and you can too, from a training loop of your own.
 
     Attributes:
-        train, test: float64 arrays (runs, n). A non-finite loss, or one outside `loss_range`, is a `ValueError`.
+        train, test: float64 arrays (runs, n) and (runs, n_test). A non-finite loss, or one outside `loss_range`, is
+            a `ValueError`.
         loss_range: (low, high), known to hold for every sample and model; it makes the limits certified.
         scope: appended to each estimate's `target`, to say which population was sampled.
     """
@@ -38,12 +40,14 @@ class Losses:
         self.train = _within(_checks.finite("the training losses", train), self.loss_range)
         self.test = _within(_checks.finite("the test losses", test), self.loss_range)
         self.scope = scope
-        if self.train.ndim != 2 or self.train.shape != self.test.shape or not self.train.size:
-            raise ValueError(f"train and test must share a shape (runs, n), not {self.train.shape}, {self.test.shape}")
+        shapes = self.train.shape, self.test.shape
+        if any(len(shape) != 2 or 0 in shape for shape in shapes) or len(self.train) != len(self.test):
+            raise ValueError(f"train and test must have the shapes (runs, n) and (runs, n_test), not {shapes}")
 
     def __repr__(self) -> str:
-        runs, n = self.train.shape
-        return f"<Losses of {runs} runs at n = {n}: train {self.train.mean():.4g}, test {self.test.mean():.4g}>"
+        (runs, n), n_test = self.train.shape, self.test.shape[1]
+        errors = f"training error {self.train.mean():.4g}, test error {self.test.mean():.4g}"
+        return f"<Losses of {runs} runs at n = {n}, n_test = {n_test}: {errors}>"
 
     def gap(self, level: float = 0.95, *, method: Method | None = None) -> Estimate:
         """The mean test loss minus the mean training loss, with a two-sided interval.
@@ -52,7 +56,7 @@ class Losses:
         in the middle of its range, not at an end, and there Hoeffding's interval is about four times as wide.
         """
         method = choose_method(method, "betting", "loss_range", self.loss_range is not None)
-        gaps, risk, width = (self.test - self.train).mean(axis=1), risk_of(level) / 2, self._width()
+        gaps, risk, width = self.test.mean(axis=1) - self.train.mean(axis=1), risk_of(level) / 2, self._width()
         return Estimate(
             value=float(gaps.mean()),
             stderr=standard_error(gaps),
@@ -62,6 +66,8 @@ class Losses:
             bias="none",
             certified=method != "student",
             level=level,
+            train_error=float(self.train.mean()),
+            test_error=float(self.test.mean()),
         )
 
     def wasserstein(self, level: float = 0.95, *, method: Method | None = None) -> Estimate:
@@ -72,11 +78,12 @@ class Losses:
         runs are pooled into ten batches, which lessens the bias.
         """
         method = choose_method(method, "hoeffding", "loss_range", self.loss_range is not None)
-        differences = self.test - self.train
+        train_rows, test_rows, weights = _coupling(self.train.shape[1], self.test.shape[1])
+        differences = self.test[:, test_rows] - self.train[:, train_rows]
         runs = len(differences)
         batches = np.array_split(differences, min(runs, _BATCHES) if method == "student" else runs)
         # Weighting batches by size keeps the estimate at or above the measured |gap|.
-        values = np.array([_asymmetry(batch) * len(batch) for batch in batches]) * (len(batches) / runs)
+        values = np.array([_asymmetry(batch, weights) * len(batch) for batch in batches]) * (len(batches) / runs)
         return Estimate(
             value=float(values.mean()),
             stderr=standard_error(values),
@@ -86,6 +93,8 @@ class Losses:
             bias="high: it is never below the measured |gap|, and stays above 0 when the gap is 0",
             certified=method != "student",
             level=level,
+            train_error=float(self.train.mean()),
+            test_error=float(self.test.mean()),
         )
 
     def _width(self) -> float:
@@ -93,62 +102,77 @@ class Losses:
 
 
 def measure(
-    sample: Sample,
+    sample: Any,
     learn: Learn,
     loss: Loss,
     n: int,
     *,
+    n_test: int | None = None,
     runs: int = 40,
     loss_range: Range | None = None,
     rng: Seed = None,
     n_jobs: int = 1,
     progress: bool = True,
 ) -> Losses:
-    """Train `runs` times, each on n new samples, and record the losses on those and on n more.
+    """Train `runs` times, each on n samples, and record the losses on those and on `n_test` others.
 
     Args:
-        sample: `sample(n, rng)` returns n independent samples, in any form that `learn` and `loss` take.
-        learn: `learn(S, rng)` returns a model, and draws any randomness from `rng`.
-        loss: `loss(S, w)` returns one loss for each sample.
+        sample: a data set, from which each run draws distinct rows: an array, tensor, list or DataFrame, or a tuple
+            or dict of them such as (X, y). Or a function: `sample(size, rng)` returns independent samples, in any
+            form that `learn` and `loss` take.
+        learn: `learn(S, rng)` returns a model. It may draw from `rng`, or from the global generators of torch, NumPy
+            and Python, which are seeded for each run and restored at the end.
+        loss: `loss(S, w)` returns one loss for each sample, as an array or a tensor. A `w` that is a torch module is
+            in eval mode meanwhile.
+        n_test: by default n, or all the rows that a data set has left if those are fewer.
         loss_range: (low, high), known in advance to hold for every sample and model. Never take it from the data.
         rng: a seed or a Generator. The result does not depend on `n_jobs`, joblib's number of workers.
 
-    Raises `ValueError` as soon as a loss is non-finite or outside `loss_range`.
+    Raises `ValueError` if no row is left to test on, and as soon as a loss is non-finite or outside `loss_range`.
     """
-    n = whole_number("n", n, 1)
+    source = Source(sample, n, n_test)
 
     def losses(generator: np.random.Generator) -> tuple[ArrayLike, ArrayLike]:
-        train = sample(n, generator)
+        train, test = source.split(generator)
         model = learn(copy.deepcopy(train), generator)  # A learner may scale or shuffle its input in place.
-        return _checks.row_losses(loss(train, model), n), loss(sample(n, generator), model)
+        with eval_mode(model):
+            return _checks.row_losses(loss(train, model), source.n), loss(test, model)
 
-    return collect_losses(losses, n, runs, loss_range, rng, n_jobs, progress)
+    return collect_losses(losses, source, runs, loss_range, rng, n_jobs, progress)
 
 
 def collect_losses(
     losses: Callable[[np.random.Generator], tuple[ArrayLike, ArrayLike]],
-    n: int,
+    source: Source,
     runs: int,
     loss_range: Range | None,
     rng: Seed,
     n_jobs: int,
     progress: bool,
-    scope: str = "",
 ) -> Losses:
-    """Gather the n training and n test losses of each run, checking them as they come."""
-    loss_range = _checked_range(loss_range)
+    """Gather the training and test losses of each run, checking them as they come."""
+    loss_range, sizes = _checked_range(loss_range), (source.n, source.n_test)
 
     def run(_: int, generator: np.random.Generator) -> list[Floats]:
-        return [_within(_checks.row_losses(part, n), loss_range) for part in losses(generator)]
+        return [_within(part, loss_range) for part in map(_checks.row_losses, losses(generator), sizes)]
 
-    train, test = zip(*map_runs(run, runs, rng, n_jobs, f"Measuring, n = {n}", progress), strict=True)
-    return Losses(train, test, loss_range, scope)
+    train, test = zip(*map_runs(run, runs, rng, n_jobs, f"Measuring, n = {source.n}", progress), strict=True)
+    return Losses(train, test, loss_range, source.scope)
 
 
-def _asymmetry(differences: Floats) -> float:
-    """Half the distance W_1 between the empirical laws of G and −G, which on a line pairs them in sorted order."""
-    ordered = np.sort(differences, axis=None)
-    return float(np.abs(ordered + ordered[::-1]).mean()) / 2
+def _coupling(n: int, n_test: int) -> tuple[Rows, Rows, Rows]:
+    """Pairs of a training row and a test row, weighted so that all the rows of either set count alike.
+
+    This is the north-west corner rule. For sets of one size, it pairs the rows in order.
+    """
+    starts = np.union1d(np.arange(n) * n_test, np.arange(n_test) * n)
+    return starts // n_test, starts // n, np.diff(starts, append=n * n_test)
+
+
+def _asymmetry(differences: Floats, weights: Rows) -> float:
+    """Half the distance W_1 between the empirical laws of G and −G, for G in (runs, pairs) and weights (pairs,)."""
+    values, masses = differences.ravel(), np.tile(weights, len(differences))
+    return float(stats.wasserstein_distance(values, -values, masses, masses)) / 2
 
 
 def _checked_range(loss_range: Range | None) -> Range | None:

@@ -16,10 +16,11 @@ from thesis_ext._checks import whole_number
 from thesis_ext.bounds._checks import Floats, positive
 from thesis_ext.bounds._pool import LOSS_RANGES, Pool, PredictionLoss
 from thesis_ext.bounds._runs import Seed, map_runs
-from thesis_ext.bounds.estimate import Estimate, Method, risk_of, standard_error, upper_limit
+from thesis_ext.bounds._source import Rows, Source
+from thesis_ext.bounds.estimate import Estimate, Method, choose_method, risk_of, standard_error, upper_limit
 from thesis_ext.bounds.losses import Losses, Range, collect_losses
 from thesis_ext.bounds.noisy import NoisyLinearClassifier
-from thesis_ext.bounds.swap import gaussian_variation, swap_bound
+from thesis_ext.bounds.swap import fit_twice, gaussian_variation, swap_estimate
 
 
 def measure_estimator(
@@ -28,27 +29,30 @@ def measure_estimator(
     y: Any,
     n: int,
     *,
+    n_test: int | None = None,
     loss: str | PredictionLoss = "zero_one",
     loss_range: Range | None = None,
-    replace: bool = True,
+    replace: bool = False,
     runs: int = 40,
     rng: Seed = None,
     n_jobs: int = 1,
     progress: bool = True,
 ) -> Losses:
-    """Fit the estimator `runs` times, each on n sampled rows, and record its losses on those and on n more.
+    """Fit the estimator `runs` times, each on n random rows, and record its losses on those and on `n_test` others.
 
     Args:
+        n_test: by default n, or all the other rows if those are fewer. It changes the runs' spread, not the gap.
         loss: "zero_one", or "log_loss" with probabilities raised to at least 0.001, whose ranges are known; or
             "absolute", "squared" or `loss(y_true, y_predicted)` with one value for each row, whose limits are
             certified only if you declare `loss_range`.
-        replace: by default the data set is the population, so a test row may also be a training row. For n near
-            the data set's size, that makes the gap smaller than on new data. False draws 2n distinct rows for
-            each run.
+        replace: draw with replacement, which takes the data set itself for the population. Test rows may then have
+            been trained on, so the gap is smaller than on new data.
 
-    Raises `ValueError` for a loss that does not suit the estimator, is non-finite or leaves its range.
+    Raises `ValueError` if no row is left to test on, and for a loss that does not suit the estimator, is non-finite
+    or leaves its range.
     """
-    pool = Pool(estimator, X, y, n, replace)
+    pool = Pool(estimator, X, y)
+    source = Source(pool.rows, n, n_test, replace)
     if not callable(loss):
         if loss not in LOSS_RANGES:
             raise ValueError(f"loss must be {', '.join(LOSS_RANGES)} or a function, not {loss!r}")
@@ -59,11 +63,11 @@ def measure_estimator(
         loss_range = LOSS_RANGES[loss] if loss_range is None else loss_range
 
     def losses(generator: np.random.Generator) -> tuple[ArrayLike, ArrayLike]:
-        train, test = pool.sample(2 * pool.n, generator).reshape(2, -1)
+        train, test = source.split(generator)
         model = pool.learn(train, generator)
         return pool.loss(loss, train, model), pool.loss(loss, test, model)
 
-    return collect_losses(losses, pool.n, runs, loss_range, rng, n_jobs, progress, pool.scope())
+    return collect_losses(losses, source, runs, loss_range, rng, n_jobs, progress)
 
 
 def swap_estimator(
@@ -72,6 +76,8 @@ def swap_estimator(
     y: Any,
     n: int,
     *,
+    n_test: int | None = None,
+    replace: bool = False,
     runs: int = 500,
     level: float = 0.95,
     method: Method | None = None,
@@ -79,10 +85,11 @@ def swap_estimator(
     n_jobs: int = 1,
     progress: bool = True,
 ) -> Estimate:
-    """The swap bound on B_1 for a `NoisyLinearClassifier`, with a certified limit. Each run fits twice.
+    """The swap bound on |gap| for a `NoisyLinearClassifier`, with a certified limit. Each run fits twice.
 
-    It holds for 0-1 loss and any other within [0, 1], under the metric that puts distinct rows 1 apart. Rows are
-    drawn with replacement. Raises `ValueError` for any other estimator, or for no noise.
+    It holds for 0-1 loss and any other within [0, 1]. The row swapped in is a test row, and the errors reported are the
+    noisy model's, in 0-1 loss. `n_test` and `replace` are as in `measure_estimator`; with `replace`, the rows are
+    independent and it bounds B_1 too. Raises `ValueError` for any other estimator, or for no noise.
     """
     if not isinstance(estimator, NoisyLinearClassifier):
         raise ValueError(
@@ -90,29 +97,28 @@ def swap_estimator(
             "NoisyLinearClassifier, use swap_bound with your own learner, or use measure_estimator"
         )
     noise = positive("noise", estimator.noise)
-    pool = Pool(clone(estimator).set_params(noise=0), X, y, n)
+    pool = Pool(clone(estimator).set_params(noise=0), X, y)
+    source = Source(pool.rows, n, n_test, replace)
+    method = choose_method(method, "hoeffding", "diameter", declared=True)
+    risk_of(level)  # A bad level is refused before the runs, not after.
 
     def variation(first: Any, second: Any) -> float:
         if not np.array_equal(first.classes_, second.classes_):
             return 1.0
         return gaussian_variation(first.weights_, second.weights_, noise) if len(first.classes_) > 1 else 0.0
 
-    estimate = swap_bound(
-        pool.sample,
-        pool.learn,
-        n,
-        lipschitz=1,
-        metric=np.not_equal,
-        tv=variation,
-        diameter=1,
-        runs=runs,
-        level=level,
-        method=method,
-        rng=rng,
-        n_jobs=n_jobs,
-        progress=progress,
-    )
-    return dataclasses.replace(estimate, target=estimate.target + pool.scope())
+    def run(_: int, generator: np.random.Generator) -> list[float]:
+        train, test = source.split(generator)
+        place, model, swapped = fit_twice(pool.learn, train, test[0], generator)
+        cost = variation(model, swapped) if train[place] != test[0] else 0.0
+        if len(model.classes_) > 1:
+            model.weights_ = generator.normal(model.weights_, noise)
+        return [cost, *_error_rates(pool, model, train, test)]
+
+    results = np.array(map_runs(run, runs, rng, n_jobs, f"Swapping, n = {n}", progress))
+    estimate = swap_estimate(results[:, 0], source, level, method, lipschitz=1, p=1, diameter=1, noisy=True)
+    train_error, test_error = results[:, 1:].mean(axis=0).tolist()
+    return dataclasses.replace(estimate, train_error=train_error, test_error=test_error)
 
 
 def fcmi(
@@ -121,9 +127,10 @@ def fcmi(
     y: Any,
     n: int,
     *,
+    n_test: int | None = None,
     supersamples: int = 5,
     splits: int = 30,
-    replace: bool = True,
+    replace: bool = False,
     level: float = 0.95,
     rng: Seed = None,
     n_jobs: int = 1,
@@ -131,34 +138,49 @@ def fcmi(
 ) -> Estimate:
     """Harutyunyan et al.'s f-CMI bound on a classifier's gap in 0-1 loss, for comparison. It is never certified.
 
-    A supersample is n pairs of rows, and a split trains on a random row U_i of each pair. The bound is the mean of
-    √(2·I(predictions on pair i; U_i)), with each information estimated from its frequencies over the splits. It takes
-    supersamples × splits fits. `replace` is as in `measure_estimator`.
+    A supersample is `n_test` pairs of rows, and a split trains on a random row U_i of each pair, with n − n_test more
+    rows that stay the same. The bound is the mean of √(2·I(predictions on pair i; U_i)), with each information
+    estimated from its frequencies over the splits. It takes supersamples × splits fits. `n_test`, which cannot exceed
+    n, and `replace` are as in `measure_estimator`.
     """
-    pool, risk = Pool(estimator, X, y, n, replace), risk_of(level)
+    pool, risk = Pool(estimator, X, y), risk_of(level)
     pool.require_classifier("f-CMI")
+    source = Source(pool.rows, n, n_test, replace)
+    pairs = whole_number("n_test", source.n_test, 1, source.n)
     supersamples, splits = whole_number("supersamples", supersamples, 1), whole_number("splits", splits, 2)
     rng = np.random.default_rng(rng)
-    pairs = [pool.sample(2 * pool.n, rng).reshape(-1, 2) for _ in range(supersamples)]
+    # The pairs lie at random places in the training set, since a learner may mind the order of its rows.
+    drawn = [(*source.split(rng), rng.choice(source.n, pairs, replace=False)) for _ in range(supersamples)]
 
-    def run(index: int, generator: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
-        rows, choice = pairs[index // splits], generator.integers(2, size=pool.n)
-        model = pool.learn(rows[np.arange(pool.n), choice], generator)
-        return choice, pool.predict(rows.ravel(), model).reshape(pool.n, -1)
+    def run(index: int, generator: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any], list[float]]:
+        train, others, places = drawn[index // splits]
+        rows, choice = np.column_stack([train[places], others]), generator.integers(2, size=pairs)
+        train, test = train.copy(), rows[np.arange(pairs), 1 - choice]
+        train[places] = rows[np.arange(pairs), choice]
+        model = pool.learn(train, generator)
+        return choice, pool.predict(rows.ravel(), model).reshape(pairs, -1), _error_rates(pool, model, train, test)
 
-    fits = map_runs(run, supersamples * splits, rng, n_jobs, f"f-CMI, n = {pool.n}", progress)
-    groups = (map(np.array, zip(*fits[at : at + splits], strict=True)) for at in range(0, len(fits), splits))
-    values = np.array([np.sqrt(2 * _pair_information(*group)).mean() for group in groups])
+    fits = map_runs(run, supersamples * splits, rng, n_jobs, f"f-CMI, n = {n}", progress)
+    choices, predictions, errors = map(np.array, zip(*fits, strict=True))
+    informations = map(_pair_information, np.split(choices, supersamples), np.split(predictions, supersamples))
+    values = np.array([np.sqrt(2 * information).mean() for information in informations])
+    train_error, test_error = errors.mean(axis=0).tolist()
     return Estimate(
         value=float(values.mean()),
         stderr=standard_error(values),
         lower=None,
         upper=upper_limit(values, risk, "student"),
-        target=f"the f-CMI upper bound on |gap| in 0-1 loss{pool.scope()}",
+        target=f"the f-CMI upper bound on |gap| in 0-1 loss{source.scope}",
         bias="mixed: information from frequencies is biased high, and its root low",
         certified=False,
         level=level,
+        train_error=train_error,
+        test_error=test_error,
     )
+
+
+def _error_rates(pool: Pool, model: Any, train: Rows, test: Rows) -> list[float]:
+    return [float(np.asarray(pool.loss("zero_one", rows, model)).mean()) for rows in (train, test)]
 
 
 def _pair_information(choices: NDArray[Any], predictions: NDArray[Any]) -> Floats:

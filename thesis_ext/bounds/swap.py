@@ -1,19 +1,20 @@
 """The swap bound: an upper bound on Theorem 2.10's B_p from how far one replaced sample moves the learner."""
 
 import copy
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import joblib
 import numpy as np
-from numpy.typing import NDArray
 
-from thesis_ext._checks import whole_number
 from thesis_ext.bounds import _checks, formulas
-from thesis_ext.bounds._runs import Seed, map_runs
+from thesis_ext.bounds._runs import Seed, map_runs, start_stream
+from thesis_ext.bounds._source import Rows, Source, take
+from thesis_ext.bounds._torch import detached, eval_mode, is_module, to_numpy
 from thesis_ext.bounds.estimate import Estimate, Method, choose_method, risk_of, standard_error, upper_limit
-from thesis_ext.bounds.losses import Learn, Loss, Sample
+from thesis_ext.bounds.losses import Learn, Loss
 
 Distance = Callable[[Any, Any], Any]
 
@@ -22,7 +23,7 @@ _CHECKED_ROWS = 4
 
 
 def swap_bound(
-    sample: Sample,
+    sample: Any,
     learn: Learn,
     n: int,
     *,
@@ -40,18 +41,20 @@ def swap_bound(
     n_jobs: int = 1,
     progress: bool = True,
 ) -> Estimate:
-    """Estimate swap_p = lipschitz · E[d(X_i, X')^p · TV(P_W|S, P_W|S')]^(1/p), which is at least B_p and |gap|.
+    """Estimate swap_p = lipschitz · E[d(X_i, X')^p · TV(P_W|S, P_W|S')]^(1/p), which is at least |gap|.
 
-    S' is S with a random sample X_i replaced by a fresh X'. Each run trains on both, with the same seed.
+    S' is S with a random sample X_i replaced by a fresh X'. Each run trains on both, with the same seeds. For
+    independent samples swap_p is at least B_p too; the distinct rows of a data set are not independent.
 
     Args:
-        sample: `sample(n, rng)` returns n independent rows: an array, tensor, list or DataFrame, or a tuple of
-            them such as (X, y).
-        learn: `learn(S, rng)` returns the output, before any `noise`.
+        sample: a data set, from which each run draws n + 1 distinct rows: an array, tensor, list or DataFrame, or a
+            tuple or dict of them such as (X, y). Or a function: `sample(size, rng)` returns independent rows so held.
+        learn: `learn(S, rng)` returns the output, before any `noise`. Its randomness is seeded as in `measure`.
         lipschitz: one constant L with |ℓ(x, w) − ℓ(x', w)| ≤ L · metric(x, x') for all w. Derive it, since an
             estimate from samples is too low.
         metric: `metric(a, b)` is the distance between two rows.
-        noise: the bound is for the model `learn(S, rng) + noise · N(0, Id)`, and not for the noiseless one.
+        noise: the bound is for the model `learn(S, rng) + noise · N(0, Id)`, and not for the noiseless one. In a
+            torch module the noise is on the parameters, and any change in the buffers counts in full.
         tv: in place of `noise`: "probabilities" if `learn` returns a distribution over outputs, or `tv(w, w')`, at
             least the total variation between the laws that two returned values stand for. With neither, any
             difference between outputs counts in full, which is valid but says nothing for continuous weights.
@@ -62,40 +65,68 @@ def swap_bound(
 
     Raises `ValueError` as soon as a run breaks `diameter` or `lipschitz`, or yields a non-finite value.
     """
-    n, p, lipschitz = whole_number("n", n, 1), _checks.number("p", p, low=1), _checks.number("lipschitz", lipschitz)
+    source = Source(sample, n, n_test=1)
+    p, lipschitz = _checks.number("p", p, low=1), _checks.number("lipschitz", lipschitz)
     reach = math.inf if diameter is None else _checks.number("diameter", diameter)
-    risk, method = risk_of(level), choose_method(method, "hoeffding", "diameter", diameter is not None)
+    method = choose_method(method, "hoeffding", "diameter", diameter is not None)
+    risk_of(level)  # A bad level is refused before the runs, not after.
     variation = _variation(noise, tv)
 
-    def run(_: int, generator: np.random.Generator) -> float:
-        # Row 0 is replaced by row n, at a random place in the training set.
-        rows = _take(_checked_rows(sample(n + 1, generator), n + 1), generator.permutation(n + 1))
-        order, seed = generator.permutation(n), generator.integers(2**63)
+    def fit(data: Any, rows: Rows, generator: np.random.Generator) -> Any:
         # The copy guards against a learner that returns the same object each time, refitted.
-        output = copy.deepcopy(learn(_take(rows, order), np.random.default_rng(seed)))
-        swapped = learn(_take(rows, np.where(order == 0, n, order)), np.random.default_rng(seed))
-        checked = np.arange(min(n, _CHECKED_ROWS))
-        distances = np.array([_distance(metric, _take(rows, i), _take(rows, n), reach) for i in checked.tolist()])
+        return copy.deepcopy(detached(learn(take(data, rows), generator)))
+
+    def run(_: int, generator: np.random.Generator) -> float:
+        data, train, (fresh,) = source.draw(generator)
+        place, output, swapped = fit_twice(functools.partial(fit, data), train, fresh, generator)
+        checked = np.roll(train, -place)[:_CHECKED_ROWS]  # The replaced row comes first.
+        distances = np.array([_distance(metric, take(data, int(i)), take(data, int(fresh)), reach) for i in checked])
         if loss is not None:
-            losses = _checks.row_losses(loss(_take(rows, np.append(checked, n)), output), len(checked) + 1)
+            with eval_mode(output):
+                losses = _checks.row_losses(loss(take(data, np.append(checked, fresh)), output), len(checked) + 1)
             _check_lipschitz(losses, distances, lipschitz)
         total_variation = _checks.number("the total variation", variation(output, swapped), high=1 + _checks.ROUNDING)
         return distances[0] ** p * total_variation
 
+    costs = np.array(map_runs(run, runs, rng, n_jobs, f"Swapping, n = {n}", progress))
+    return swap_estimate(costs, source, level, method, lipschitz=lipschitz, p=p, diameter=reach, noisy=bool(noise))
+
+
+def fit_twice(learn: Learn, train: Rows, fresh: int, generator: np.random.Generator) -> tuple[int, Any, Any]:
+    """A random place in `train`, and what is learned, with the same seeds, before and after `fresh` takes it."""
+    place, seed = generator.integers([len(train), 2**63]).tolist()
+    swapped = train.copy()
+    swapped[place] = fresh
+    return place, learn(train, start_stream(seed)), learn(swapped, start_stream(seed))
+
+
+def swap_estimate(
+    costs: _checks.Floats,
+    source: Source,
+    level: float,
+    method: Method,
+    *,
+    lipschitz: float,
+    p: float,
+    diameter: float,
+    noisy: bool,
+) -> Estimate:
+    """The estimate of swap_p from each run's d(X_i, X')^p · TV."""
+
     def root(cost: float) -> float:
         return formulas.wasserstein_bound(cost, 1, lipschitz=lipschitz, p=p)
 
-    costs = np.array(map_runs(run, runs, rng, n_jobs, f"Swapping, n = {n}", progress))
     mean, error = float(costs.mean()), standard_error(costs)
+    theorem = f"B_{p:g} of Theorem 2.10, and so on " if source.independent else ""
     return Estimate(
         value=root(mean),
         stderr=root(mean) * error / (p * mean) if root(mean) else root(error),
         lower=None,
-        upper=root(upper_limit(costs, risk, method, high=reach**p)),
-        target=f"an upper bound on B_{p:g} of Theorem 2.10, and so on |gap|" + (", with the noise" if noise else ""),
-        bias="high: it is unbiased for swap_1, which is at least B_1"
+        upper=root(upper_limit(costs, risk_of(level), method, high=diameter**p)),
+        target=f"an upper bound on {theorem}|gap|{' with the noise' if noisy else ''}{source.scope}",
+        bias="high: it is unbiased for swap_1, which is at least the target"
         if p == 1
-        else f"mixed: swap_{p:g} is at least B_{p:g}, but the root biases its estimate low (not its limit)",
+        else f"mixed: swap_{p:g} is at least the target, but the root biases its estimate low (not its limit)",
         certified=method != "student",
         level=level,
     )
@@ -103,8 +134,16 @@ def swap_bound(
 
 def gaussian_variation(first: Any, second: Any, noise: float) -> float:
     """The total variation between N(first, noise²·Id) and N(second, noise²·Id), for noise > 0."""
+    if is_module(first):
+        if not np.array_equal(_flat(first.buffers()), _flat(second.buffers())):
+            return 1.0
+        first, second = _flat(first.parameters()), _flat(second.parameters())
     difference = _difference(*(_checks.finite("learn's outputs", output) for output in (first, second)))
     return math.erf(float(np.linalg.norm(difference)) / (2 * math.sqrt(2) * noise))
+
+
+def _flat(tensors: Iterable[Any]) -> _checks.Floats:
+    return np.concatenate([np.zeros(0), *(np.ravel(to_numpy(tensor)) for tensor in tensors)])
 
 
 def _variation(noise: float | None, tv: Distance | str | None) -> Distance:
@@ -122,6 +161,7 @@ def _variation(noise: float | None, tv: Distance | str | None) -> Distance:
 
 
 def _differ(first: Any, second: Any) -> bool:
+    first, second = to_numpy((first, second))
     if np.isscalar(first) or hasattr(first, "__array__"):
         if np.asarray(first).dtype.kind == "f":
             first, second = (_checks.finite("learn's outputs", output) for output in (first, second))
@@ -130,7 +170,7 @@ def _differ(first: Any, second: Any) -> bool:
 
 
 def _half_l1(first: Any, second: Any) -> float:
-    laws = (_checks.probabilities("learn's outputs", np.ravel(output)) for output in (first, second))
+    laws = (_checks.probabilities("learn's outputs", np.ravel(to_numpy(output))) for output in (first, second))
     return float(np.abs(_difference(*laws)).sum()) / 2
 
 
@@ -138,22 +178,6 @@ def _difference(first: _checks.Floats, second: _checks.Floats) -> _checks.Floats
     if first.shape != second.shape:
         raise ValueError(f"learn must return outputs of one shape, but gave {first.shape} and {second.shape}")
     return first - second
-
-
-def _checked_rows(data: Any, rows: int) -> Any:
-    for part in data if isinstance(data, tuple) else (data,):
-        shape = part.shape if hasattr(part, "shape") else (len(part),)
-        if tuple(shape[:1]) != (rows,):
-            raise ValueError(f"sample({rows}, rng) must return {rows} rows, but gave the shape {tuple(shape)}")
-    return data
-
-
-def _take(data: Any, index: int | NDArray[np.int64]) -> Any:
-    if isinstance(data, tuple):
-        return tuple(_take(part, index) for part in data)
-    if isinstance(data, list) and not isinstance(index, int):
-        return [data[i] for i in index]
-    return getattr(data, "iloc", data)[index]
 
 
 def _distance(metric: Distance, first: Any, second: Any, diameter: float) -> float:

@@ -114,15 +114,9 @@ def _mnist_sweeps(run: Run, schedule: Schedule, X: Floats, y: NDArray[np.int64])
         return {"rng": np.random.default_rng([run.seed, *name.encode()]), "n_jobs": -1}
 
     def by_n(n: int, **shared: Any) -> Row:
-        measure = partial(bounds.measure_estimator, classifier, X, y, n, runs=schedule.mnist_runs, **shared)
-        fcmi = bounds.fcmi(classifier, X, y, n, supersamples=schedule.supersamples, replace=False, **shared)
-        return {
-            "n": n,
-            **_summary(measure(replace=False)),
-            "with_replacement": _summary(measure()),
-            "fcmi": asdict(fcmi),
-            "published_fcmi": PUBLISHED_FCMI[n],
-        }
+        losses = bounds.measure_estimator(classifier, X, y, n, runs=schedule.mnist_runs, **shared)
+        fcmi = bounds.fcmi(classifier, X, y, n, supersamples=schedule.supersamples, **shared)
+        return {"n": n, **_summary(losses), "fcmi": asdict(fcmi), "published_fcmi": PUBLISHED_FCMI[n]}
 
     def by_noise(noise: float, **shared: Any) -> Row:
         problem = (bounds.NoisyLinearClassifier(classifier, noise), X, y, 1000)
@@ -177,19 +171,11 @@ def _mnist_tables(sweeps: dict[str, list[Row]], schedule: Schedule) -> list[Tabl
 
     by_n = Table(
         "MNIST 4-vs-9: ridge classifier on edge features, 0-1 loss",
-        ["n", "Test error", "Gap", "Certified limit", "With replacement", "Our f-CMI", "Published f-CMI"],
-        [
-            [
-                row["n"],
-                *measured(row),
-                *rounded(row["with_replacement"]["loss_space"]["upper"], row["fcmi"]["value"]),
-                row["published_fcmi"],
-            ]
-            for row in sweeps["by_n"]
-        ],
+        ["n", "Test error", "Gap", "Certified limit", "Our f-CMI", "Published f-CMI"],
+        [[row["n"], *measured(row), *rounded(row["fcmi"]["value"]), row["published_fcmi"]] for row in sweeps["by_n"]],
         [
             f"Limits are Hoeffding's, at 95%, on the loss-space Wasserstein bound, from {schedule.mnist_runs:,} runs. "
-            'Training and test rows are disjoint, except under "With replacement".',
+            "Training and test rows are disjoint.",
             "The thesis has no experiment here. The published f-CMI (Harutyunyan et al. 2021) is for a CNN; ours is "
             "for this classifier. Neither is certified.",
         ],
@@ -201,6 +187,9 @@ def _mnist_tables(sweeps: dict[str, list[Row]], schedule: Schedule) -> list[Tabl
             [row["noise"], *measured(row), *rounded(row["swap_1"]["value"], row["swap_1"]["upper"])]
             for row in sweeps["by_noise"]
         ],
-        [f"The swap bound is at least Theorem 2.10's. From {schedule.swap_runs:,} runs, drawn with replacement."],
+        [
+            f"From {schedule.swap_runs:,} runs on disjoint rows. Averaged over data sets like this one, the swap bound "
+            "is at least Theorem 2.10's."
+        ],
     )
     return [by_n, by_noise]
