@@ -1,16 +1,36 @@
 """A benchmark times one contender on one case, through the `measure` fixture. `report.py` lays them side by side."""
 
 import ctypes
+import functools
 import re
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.conftest import data_dir, threads  # noqa: F401
 
 SECONDS_PER_CONTENDER = 1.0
+
+
+@pytest.fixture(scope="session")
+def mnist(data_dir):  # noqa: F811
+    """The training and test images as rows in [0, 1], and then their labels."""
+    from thesis_ext.io.mnist import load_mnist
+
+    data = load_mnist(data_dir)
+    images = [torch.tensor(images).flatten(1) / 255 for images in (data.train_images, data.test_images)]
+    return *images, *(torch.tensor(labels).long() for labels in (data.train_labels, data.test_labels))
+
+
+@pytest.fixture(scope="session")
+def trained(mnist, pytestconfig):
+    from benchmarks import decoders
+
+    folder = pytestconfig.cache.mkdir("decoders")
+    return functools.cache(lambda name: decoders.trained(name, mnist[0], mnist[2], folder))
 
 
 def _timed(function):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from thesis_ext.projection.engines import residuals
 from thesis_ext.projection.reference import adam_reference
 
 
@@ -32,7 +31,7 @@ TUNED = Adam(100, 0.3, 4)
 
 
 def distances(decoder, latents, targets):
-    return residuals(decoder(latents), targets).norm(dim=1)
+    return (decoder(latents) - targets).masked_fill(targets.isnan(), 0).norm(dim=1)
 
 
 def cheapest_adam(decoder, x, dim, goal, most_steps=200):

@@ -10,24 +10,12 @@ import torch
 from torch import nn
 
 import thesis_ext as tx
-from benchmarks import decoders, peers
+from benchmarks import peers
 from benchmarks.peers import PEERS, TUNED, Adam
 from tests.projection.decoders import mlp, near, normal
-from thesis_ext.io.mnist import load_mnist
 from thesis_ext.projection.reference import adam_reference
 
 OURS = "thesis-ext"
-
-
-@pytest.fixture(scope="session")
-def mnist(data_dir):
-    data = load_mnist(data_dir)
-    return [torch.tensor(images).flatten(1) / 255 for images in (data.train_images, data.test_images)]
-
-
-@pytest.fixture(scope="session")
-def trained(mnist, pytestconfig):
-    return functools.cache(lambda name: decoders.trained(name, mnist[0], pytestconfig.cache.mkdir("decoders")))
 
 
 class Problem(NamedTuple):

@@ -29,7 +29,8 @@ def pytest_configure(config):
 
 
 def _backend_of(item):
-    named = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
+    params = getattr(getattr(item, "callspec", None), "params", {})
+    named = params.get("backend") or params.get("path")
     return named or next((name for name in ("shim", "gpu") if name in item.fixturenames), None)
 
 

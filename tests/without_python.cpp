@@ -11,7 +11,8 @@ namespace {
 using namespace tx;
 
 constexpr int kRows = 23, kDim = 5, kHidden = 203, kOutputs = 171;
-const Layer kLayers[] = {{kDim, kHidden, Activation::kTanh, 0}, {kHidden, kOutputs, Activation::kSigmoid, 0}};
+const Layer kLayers[] = {{kDim, kHidden, Activation::kTanh, 0, false},
+                         {kHidden, kOutputs, Activation::kSigmoid, 0, false}};
 
 struct alignas(64) Line {
   char bytes[64];
@@ -64,20 +65,29 @@ int main() {
   const float *weights[] = {w0.data(), w1.data()}, *biases[] = {b0.data(), b1.data()};
   TX_DISPATCH(pack_mlp)({mlp, weights, biases}, 1);
 
-  std::vector<float> points(targets.size()), found(latents.size()), values(kRows);
-  run(TX_DISPATCH(decode), {mlp, kRows, latents.data(), nullptr, points.data(), nullptr});
+  std::vector<float> points(targets.size()), found(latents.size());
+  run(TX_DISPATCH(decode), {mlp, {}, {}, kRows, latents.data(), points.data(), nullptr, nullptr});
 
-  std::vector<int32_t> evaluations(kRows);
-  std::vector<Status> statuses(kRows);
-  const float metric = 1;
-  const QuasiNewton<float> solver{{kDim, 0, nullptr}, 200, 1e-6f, &metric, false};
-  const Results<float> results{values.data(), evaluations.data(), statuses.data()};
-  run(TX_DISPATCH(solve_quasi_newton), {mlp, solver, kRows, 1, targets.data(), starts.data(), found.data(), results});
+  const auto solve = [&](float precision) {
+    PhaseParams<float, QuasiNewton<float>> phase{};
+    phase.descent = {{{kDim, nullptr}, true, 200, 1e-6f, precision, nullptr}, {}, kRows, 1, nullptr};
+    std::vector<float> states(kRows * phase.descent.state_size());
+    std::vector<int32_t> evaluations(kRows);
+    std::vector<Status> statuses(kRows);
+    phase.descent.states = states.data(), phase.count = kRows, phase.first_latents = starts.data();
+    phase.latents = found.data(), phase.evaluations = evaluations.data(), phase.statuses = statuses.data();
+    cpu::run_phase(phase, 1);
+    run(TX_DISPATCH(search_quasi_newton),
+        {mlp, {{}, targets.data(), nullptr, 0, nullptr, 0, 0}, phase.descent, 200, kRows});
+    phase.phase = Phase::kKeepBest;
+    cpu::run_phase(phase, 1);
+  };
+  solve(kEpsilon<float>);
   const bool exact = agree("decode", points, targets, 1e-5f) && agree("solve", found, latents, 1e-3f);
 
   auto quantized = memory(TX_DISPATCH(quantize_mlp)(mlp));
   mlp.quantized = quantized.data();
   TX_DISPATCH(quantize_mlp)(mlp);
-  run(TX_DISPATCH(solve_quasi_newton), {mlp, solver, kRows, 1, targets.data(), starts.data(), found.data(), results});
+  solve(1e-5f);
   return exact && agree("solve in integers", found, latents, 1e-2f) ? 0 : 1;
 }

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .forecasting import Forecaster as Forecaster
     from .io.series import read_series as read_series
     from .projection import AdamSolver as AdamSolver
+    from .projection import FrozenProjection as FrozenProjection
+    from .projection import Huber as Huber
     from .projection import ManifoldProjection as ManifoldProjection
     from .projection import Projection as Projection
     from .projection import QuasiNewtonSolver as QuasiNewtonSolver
@@ -26,6 +28,8 @@ __version__ = "0.1.0"
 _SUBPACKAGES = ("bounds", "robustness")
 _HOMES = {
     "AdamSolver": "projection",
+    "FrozenProjection": "projection",
+    "Huber": "projection",
     "ManifoldProjection": "projection",
     "Projection": "projection",
     "QuasiNewtonSolver": "projection",

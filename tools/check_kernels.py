@@ -49,7 +49,7 @@ def shared_symbols() -> list[str]:
                 owners[name].add(isa)
             elif isa != "baseline" and name.startswith("_GLOBAL__sub_I"):
                 initialisers.append(name)
-    assert any("solve_adam" in name for name in owners), f"no kernels were found in {build}"
+    assert any("search_adam" in name for name in owners), f"no kernels were found in {build}"
     return initialisers + [name for name, isas in owners.items() if len(isas) > 1]
 
 

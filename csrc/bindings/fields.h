@@ -23,5 +23,9 @@ void read(py::handle value, T& field) {
 
 }  // namespace tx::bindings
 
-// Sets `params.name` to `fields["name"]`; both must be in scope.
-#define TX_FIELD(name) ::tx::bindings::read(fields[#name], params.name)
+// Sets `params.name` to `fields["name"]`; both must be in scope. Making the key afresh would cost more than the lookup.
+#define TX_FIELD(name)                                                     \
+  [&] {                                                                    \
+    static const pybind11::handle key = PyUnicode_InternFromString(#name); \
+    ::tx::bindings::read(fields[key], params.name);                        \
+  }()

@@ -25,14 +25,13 @@ class ProjectionReader {
 
  private:
   void fill(Mlp& params) {
-    for (const auto& [in, out, kind, parameter] :
-         fields["layers"].cast<std::vector<std::tuple<int, int, int, float>>>()) {
-      layers_.push_back({in, out, static_cast<Activation>(kind), parameter});
+    for (const auto& [in, out, kind, parameter, diagonal] :
+         fields["layers"].cast<std::vector<std::tuple<int, int, int, float, bool>>>()) {
+      layers_.push_back({in, out, static_cast<Activation>(kind), parameter, diagonal});
     }
     params.depth = static_cast<int>(layers_.size());
     params.layers = layers_.data();
-    TX_FIELD(packed), TX_FIELD(backward);
-    if (fields.contains("quantized")) TX_FIELD(quantized);
+    TX_FIELD(packed), TX_FIELD(backward), TX_FIELD(quantized);
   }
 
   void fill(PackParams& params) {
@@ -43,9 +42,25 @@ class ProjectionReader {
     params.biases = biases_.data();
   }
 
+  void fill(Loss& params) { TX_FIELD(kind), TX_FIELD(delta); }
+
+  void fill(Observations& params) {
+    fill(params.loss);
+    TX_FIELD(targets), TX_FIELD(weights), TX_FIELD(weight_stride);
+    TX_FIELD(operators), TX_FIELD(operator_stride), TX_FIELD(cells);
+  }
+
+  template <class T>
+  void fill(Prior<T>& params) {
+    TX_FIELD(strengths), TX_FIELD(means), TX_FIELD(strength_stride), TX_FIELD(mean_stride);
+  }
+
   void fill(DecodeParams& params) {
     fill(params.mlp);
-    TX_FIELD(rows), TX_FIELD(latents), TX_FIELD(targets), TX_FIELD(points), TX_FIELD(squares);
+    TX_FIELD(rows), TX_FIELD(latents), TX_FIELD(points);
+    if (!fields.contains("targets")) return;
+    fill(params.observed), fill(params.prior);
+    TX_FIELD(distances), TX_FIELD(objectives);
   }
 
   void fill(NearestParams& params) {
@@ -54,37 +69,49 @@ class ProjectionReader {
   }
 
   template <class T>
-  void fill(Latent<T>& params) {
-    TX_FIELD(dim), TX_FIELD(prior), TX_FIELD(bounds);
+  void fill(Box<T>& params) {
+    TX_FIELD(dim), TX_FIELD(bounds);
   }
 
   template <class T>
   void fill(Adam<T>& params) {
-    fill(params.latent);
-    TX_FIELD(steps), TX_FIELD(schedule);
+    fill(params.box);
+    TX_FIELD(non_negative), TX_FIELD(steps), TX_FIELD(schedule);
   }
 
   template <class T>
   void fill(QuasiNewton<T>& params) {
-    fill(params.latent);
-    TX_FIELD(max_evaluations), TX_FIELD(tolerance), TX_FIELD(metric), TX_FIELD(dense_metric);
-  }
-
-  template <class T>
-  void fill(Results<T>& params) {
-    TX_FIELD(values), TX_FIELD(evaluations), TX_FIELD(statuses);
-  }
-
-  template <class Solver>
-  void fill(SolveParams<Solver>& params) {
-    fill(params.mlp), fill(params.solver), fill(params.results);
-    TX_FIELD(rows), TX_FIELD(starts_per_row), TX_FIELD(targets), TX_FIELD(starts), TX_FIELD(latents);
+    fill(params.box);
+    TX_FIELD(non_negative), TX_FIELD(max_evaluations), TX_FIELD(tolerance), TX_FIELD(precision);
+    TX_FIELD(preconditioner);
   }
 
   template <class T, class Solver>
-  void fill(StepParams<T, Solver>& params) {
-    fill(params.solver), fill(params.results);
-    TX_FIELD(count), TX_FIELD(total), TX_FIELD(jobs), TX_FIELD(trial_values), TX_FIELD(gradients), TX_FIELD(states);
+  void fill(Descent<T, Solver>& params) {
+    fill(params.solver), fill(params.prior);
+    TX_FIELD(rows), TX_FIELD(starts), TX_FIELD(states);
+  }
+
+  template <class Solver>
+  void fill(SearchParams<Solver>& params) {
+    fill(params.mlp), fill(params.observed), fill(params.descent);
+    TX_FIELD(until), TX_FIELD(running);
+  }
+
+  template <class T, class Solver>
+  void fill(PhaseParams<T, Solver>& params) {
+    fill(params.descent);
+    TX_FIELD(phase), TX_FIELD(count);
+    switch (params.phase) {
+      case Phase::kBegin:
+        return TX_FIELD(first_latents);
+      case Phase::kStep:
+        return TX_FIELD(jobs), TX_FIELD(values), TX_FIELD(sensitivities), TX_FIELD(gradients), TX_FIELD(until);
+      case Phase::kKeepBest:
+        return TX_FIELD(latents), TX_FIELD(evaluations), TX_FIELD(statuses);
+      case Phase::kRecheck:
+        return TX_FIELD(objectives);
+    }
   }
 
   const py::dict& fields;

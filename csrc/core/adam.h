@@ -7,54 +7,68 @@ namespace tx {
 
 template <class T>
 struct Adam {
-  Latent<T> latent;
+  Box<T> box;
+  bool non_negative;  // Whether the loss is known never to be negative. If so, Adam descends the objective's root.
   int steps;
   // [steps, 3], with k counting from 1 in each stage: rate / (1 - 0.9^k), 1 / sqrt(1 - 0.999^k), and 0 where k is 1 and
   // the moments are forgotten, else 1.
   const T* schedule;
 
   struct Scalars {
-    T last_value, size;
-    int32_t evaluations;
+    T last_value;
+    int32_t step;
+    int32_t has_gradient;  // Whether the loss's gradient has ever been other than zero.
   };
 
   // The state: the latent, the two moments, the scalars.
-  TX_INLINE int state_size() const { return 3 * latent.dim + int(sizeof(Scalars) / sizeof(T)); }
+  TX_INLINE int state_size() const { return 3 * box.dim + int(sizeof(Scalars) / sizeof(T)); }
+
+  TX_INLINE const T* answer(const T* state) const { return state; }
 
   template <class Team>
-  TX_INLINE void begin(const Team& team, T* state, const T* start, T size) const {
-    const int dim = latent.dim;
+  TX_INLINE void begin(const Team& team, T* state, const T* start) const {
+    const int dim = box.dim;
     team.each(dim, [&](int i) {
-      state[i] = latent.confine(i, start[i]);
+      state[i] = box.confine(i, start[i]);
       state[dim + i] = state[2 * dim + i] = 0;
     });
-    team.publish(state + 3 * dim, Scalars{0, size, 0});
+    team.publish(state + 3 * dim, Scalars{0, 0, false});
   }
 
   template <class Team>
-  TX_INLINE Outcome<T> advance(const Team& team, T* state, T value, T* gradient) const {
-    const int dim = latent.dim;
+  TX_INLINE Outcome<T> advance(const Team& team, T* state, const Prior<T>& prior, Evaluation<T> loss,
+                               T* gradient) const {
+    const int dim = box.dim;
     T *t = state, *mean = state + dim, *square = state + 2 * dim;
     const Scalars before = read_scalars<Scalars>(state + 3 * dim);
-    const int step = before.evaluations;
-    value = latent.add_prior(team, t, value, gradient);
-    if (!is_finite(value)) return {Status::kNotFinite, step + 1, value};
+    const int step = before.step;
+    const T value = loss.value + prior.value(team, dim, t);
+    if (!is_finite(value)) return {Status::kNotFinite, value};
+    const bool has_gradient = before.has_gradient || team.sum(dim, [&](int i) { return magnitude(gradient[i]); }) != 0;
     if (step == steps) {
       // Adam has no stopping rule. It counts as converged if its last step left the value as it was.
-      const bool settled = magnitude(value - before.last_value) <= T(1e-5) * value + T(1e-13) * before.size;
-      return {settled ? Status::kConverged : Status::kOutOfSteps, step + 1, value};
+      const T slack = T(1e-5) * magnitude(value) + kEpsilon<T> * loss.sensitivity;
+      if (!(magnitude(value - before.last_value) <= slack)) return {Status::kOutOfSteps, value};
+      return {has_gradient || loss.sensitivity == 0 ? Status::kConverged : Status::kStalled, value};
     }
+    prior.add_gradient(team, dim, t, gradient);
     const T rate = schedule[3 * step], unbias = schedule[3 * step + 1], keep = schedule[3 * step + 2];
-    const T to_unsquared = value > 0 ? 1 / Math<T>::sqrt(2 * value) : 0;
+    const T to_root = !non_negative ? T(1) : value > 0 ? T(0.5) / Math<T>::sqrt(value) : T(0);
     team.each(dim, [&](int i) {
-      const T g = gradient[i] * to_unsquared;
+      const T g = gradient[i] * to_root;
       const T m = T(0.9) * keep * mean[i] + T(0.1) * g, v = T(0.999) * keep * square[i] + T(0.001) * g * g;
       mean[i] = m;
       square[i] = v;
-      t[i] = latent.confine(i, t[i] - rate * m / (Math<T>::sqrt(v) * unbias + T(1e-8)));
+      t[i] = box.confine(i, t[i] - rate * m / (Math<T>::sqrt(v) * unbias + T(1e-8)));
     });
-    team.publish(state + 3 * dim, Scalars{value, before.size, step + 1});
-    return {Status::kRunning, step + 1, value};
+    team.publish(state + 3 * dim, Scalars{value, step + 1, has_gradient});
+    return {Status::kRunning, value};
+  }
+
+  // A schedule that has ended does not go on.
+  template <class Team>
+  TX_INLINE Status recheck(const Team&, T*, Status status, T) const {
+    return status;
   }
 };
 

@@ -1,14 +1,15 @@
 // What the projection's solvers share.
 //
-// A solver is a state machine over one start of one point. It minimises (|x - f(t)|^2 + prior |t|^2) / 2, and sees the
-// decoder f only through values and gradients:
+// A solver is a state machine over one start of one row. It minimises loss(t) + prior(t), and sees the decoder only
+// through the loss's values and gradients:
 //
-//   solver.begin(team, state, start, |x|^2 / 2);
-//   do evaluate |x - f(t)|^2 / 2 and its gradient at t = state[0 .. dim)
-//   while (solver.advance(team, state, value, gradient).status == Status::kRunning);
+//   solver.begin(team, state, start);
+//   do evaluate the loss and its gradient at t = state[0 .. dim)
+//   while (solver.advance(team, state, prior, evaluation, gradient).status == Status::kRunning);
 //
-// The answer is then in state[0 .. dim). `state` holds solver.state_size() numbers; `advance` overwrites `gradient`.
-// A team is the threads that share this work, all making the same calls: one on the CPU, part of a warp on a GPU.
+// `solver.answer(state)` is then the result. `state` holds solver.state_size() numbers; `advance` overwrites
+// `gradient`. A team is the threads that share this work, all making the same calls: one on the CPU, part of a warp on
+// a GPU.
 #pragma once
 
 #include "core/math.h"
@@ -16,13 +17,20 @@
 namespace tx {
 
 // The values from 0 up are those of `Status` in thesis_ext/projection/result.py.
-enum class Status : int32_t { kRunning = -1, kConverged, kOutOfSteps, kInvalidInput, kNotFinite };
+enum class Status : int32_t { kRunning = -1, kConverged, kOutOfSteps, kInvalidInput, kNotFinite, kStalled };
+
+template <class T>
+struct Evaluation {
+  T value;
+  // The sum of |slope * prediction| over the cells: relative errors of e in the predictions move the value by at most
+  // e times this. A cell that is fitted exactly adds nothing, however large it is.
+  T sensitivity;
+};
 
 template <class T>
 struct Outcome {
   Status status;
-  int32_t evaluations;
-  T value;  // At the answer, once the solver has stopped.
+  T value;  // The objective at the answer so far.
 };
 
 template <class T>
@@ -64,11 +72,10 @@ TX_INLINE Scalars read_scalars(const T* from) {
   return scalars;
 }
 
-// The latent space and its regularisers.
+// The latents that a solver may try.
 template <class T>
-struct Latent {
+struct Box {
   int dim;
-  T prior;
   const T* bounds;  // [2, dim]: the lower bounds, then the upper ones; or null.
 
   TX_INLINE T confine(int i, T t) const { return bounds ? clamp(t, bounds[i], bounds[dim + i]) : t; }
@@ -77,14 +84,30 @@ struct Latent {
   TX_INLINE bool is_held(int i, T t, T gradient) const {
     return bounds && ((t <= bounds[i] && gradient >= 0) || (t >= bounds[dim + i] && gradient <= 0));
   }
+};
 
-  // Adds the prior's term to `gradient`, and returns `value` with it.
-  template <class Team>
-  TX_INLINE T add_prior(const Team& team, const T* t, T value, T* gradient) const {
-    if (prior == 0) return value;
-    team.each(dim, [&](int i) { gradient[i] += prior * t[i]; });
-    return value + prior / 2 * team.sum(dim, [&](int i) { return t[i] * t[i]; });
+// The sum of strengths[i] (t[i] - means[i])^2 over the coordinates. Either array may be null, for zeros.
+template <class T>
+struct Prior {
+  const T *strengths, *means;
+  int64_t strength_stride, mean_stride;  // From one row to the next; 0 if all rows share one.
+
+  TX_INLINE Prior of_row(int64_t row) const {
+    return {strengths ? strengths + row * strength_stride : nullptr, means ? means + row * mean_stride : nullptr, 0, 0};
   }
+
+  template <class Team>
+  TX_INLINE T value(const Team& team, int dim, const T* t) const {
+    return strengths ? team.sum(dim, [&](int i) { return strengths[i] * offset(i, t) * offset(i, t); }) : T(0);
+  }
+
+  template <class Team>
+  TX_INLINE void add_gradient(const Team& team, int dim, const T* t, T* gradient) const {
+    if (strengths) team.each(dim, [&](int i) { gradient[i] += 2 * strengths[i] * offset(i, t); });
+  }
+
+ private:
+  TX_INLINE T offset(int i, const T* t) const { return means ? t[i] - means[i] : t[i]; }
 };
 
 }  // namespace tx

@@ -18,6 +18,7 @@ struct PackedLayer {
 
 // Lays out the next layer of `mlp.packed`.
 TX_INLINE PackedLayer take_layer(Arena& arena, const Mlp& mlp, const Layer& layer) {
+  if (layer.diagonal) return {arena.take(padded(layer.outputs)), arena.take(padded(layer.outputs)), nullptr};
   return {arena.take(padded(layer.outputs)), arena.take(packed_size(layer.inputs, layer.outputs)),
           mlp.backward ? arena.take(packed_size(layer.outputs, layer.inputs)) : nullptr};
 }
@@ -50,23 +51,6 @@ class MlpTile {
   float** slopes_;             // [depth] of the activations' derivatives; null where there is no need.
   float* buffers_[2];          // Layer l reads buffers_[l % 2] and writes the other.
 };
-
-// Copies a target, and fills its padding with NaN, which stands for "not observed".
-TX_INLINE void pad_target(float* to, const float* target, int width) {
-  store(to + padded(width) - kLanes, splat(__builtin_nanf("")));
-  copy(to, target, width);
-}
-
-// Replaces `output` by output - target, zero where not observed, and returns its squared norm.
-TX_INLINE float subtract_target(float* output, const float* padded_target, int width) {
-  Vec squares{};
-  for (int j = 0; j < width; j += kLanes) {
-    const Vec target = load(padded_target + j), residual = target == target ? load(output + j) - target : Vec{};
-    store(output + j, residual);
-    squares = multiply_add(residual, residual, squares);
-  }
-  return sum(squares);
-}
 
 // Rows per tile: enough to pay for streaming the weights, few enough for the activations to stay in the second-level
 // cache, and such that each worker gets a whole number of equal tiles.

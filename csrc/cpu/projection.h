@@ -4,6 +4,7 @@
 #include "core/projection.h"
 #include "cpu/interrupt.h"
 #include "cpu/isa.h"
+#include "cpu/threads.h"
 
 namespace tx::cpu {
 
@@ -32,15 +33,26 @@ template <Isa>
 int64_t nearest(const NearestParams& params, Launch launch);
 
 template <Isa>
-int64_t solve_adam(const SolveParams<Adam<float>>& params, Launch launch);
+int64_t search_adam(const SearchParams<Adam<float>>& params, Launch launch);
 
 template <Isa>
-int64_t solve_quasi_newton(const SolveParams<QuasiNewton<float>>& params, Launch launch);
+int64_t search_quasi_newton(const SearchParams<QuasiNewton<float>>& params, Launch launch);
 
-// Next to autograd's evaluation the step costs little, so it is built for the baseline instruction set alone.
+// Returns how many items need attention. Next to a decoder's evaluation a phase costs little, so it is built for the
+// baseline instruction set alone.
 template <class T, class Solver>
-void step(const StepParams<T, Solver>& params) {
-  for (int64_t i = 0; i < params.count; ++i) params.run(SoloTeam{}, i);
+int64_t run_phase(const PhaseParams<T, Solver>& params, int threads) {
+  constexpr int64_t kCoordinatesPerWorker = 4096;
+  const int64_t useful = params.count * params.descent.dim() / kCoordinatesPerWorker;
+  const int workers = static_cast<int>(clamp<int64_t>(useful, 1, threads));
+  int64_t total = 0;
+  for_each_worker(workers, [&](int worker) {
+    int64_t found = 0;
+    const int64_t first = params.count * worker / workers, last = params.count * (worker + 1) / workers;
+    for (int64_t i = first; i < last; ++i) found += params.run(SoloTeam{}, i);
+    __atomic_fetch_add(&total, found, __ATOMIC_RELAXED);
+  });
+  return total;
 }
 
 }  // namespace tx::cpu

@@ -23,13 +23,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const WarpTeam team(tile.output_team);
     for (int row = team.first_row(); row < count; row += team.count()) {
       const float* output = tile.at(row, tile.output_of(tile.depth - 1));
-      const int64_t start = (first + row) * tile.outputs;
-      const float squares = team.sum(tile.outputs, [&](int j) {
-        p.points[start + j] = output[j];
-        const float difference = p.targets ? residual(output[j], p.targets[start + j]) : 0.0f;
-        return difference * difference;
-      });
-      if (p.targets && team.leads()) p.squares[first + row] = squares;
+      const int64_t at = first + row;
+      team.each(tile.outputs, [&](int j) { p.points[at * tile.outputs + j] = output[j]; });
+      if (!p.observed.targets) continue;
+      const RowLoss<float> loss = compare(team, p.observed, at, output, tile.outputs, [](int, float) {});
+      const float penalty = p.prior.of_row(at).value(team, tile.inputs, p.latents + at * tile.inputs);
+      if (team.leads()) p.distances[at] = sqrtf(loss.squares), p.objectives[at] = loss.value + penalty;
     }
   });
 }

@@ -36,13 +36,14 @@ Layout lay_out(const Mlp& mlp) {
   int64_t slopes = 0;
   for (int l = 0; l < mlp.depth; ++l) {
     const Layer& layer = mlp.layers[l];
-    PackedMatrix forward = shape_matrix(layer.inputs, layer.outputs);
-    PackedMatrix backward = mlp.backward ? shape_matrix(layer.outputs, layer.inputs) : PackedMatrix{};
+    const int depth = layer.diagonal ? 0 : layer.inputs;
+    PackedMatrix forward = shape_matrix(depth, layer.outputs);
+    PackedMatrix backward = mlp.backward ? shape_matrix(layer.outputs, depth) : PackedMatrix{};
     forward.offset = take(forward.quads());
     backward.offset = take(backward.quads());
-    const int bias = take(forward.output_quads);
+    const int bias = take(forward.output_quads), scales = layer.diagonal ? take(forward.output_quads) : -1;
     layout.layers.push_back(
-        {forward, backward, bias, static_cast<int>(slopes), layer.outputs, layer.activation, layer.parameter});
+        {forward, backward, bias, static_cast<int>(slopes), layer.outputs, layer.activation, layer.parameter, scales});
     slopes += forward.output_quads;
   }
   return layout;
@@ -79,6 +80,7 @@ __global__ void __launch_bounds__(kPackThreads) pack_mlp_kernel(const float* wei
   pack_matrix({weight, layer.outputs, inputs, inputs, 1}, layer.backward, packed);
   for (int j = thread; j < layer.forward.output_quads; j += gridDim.x * blockDim.x) {
     packed[layer.bias + j] = Source{bias, 1, layer.outputs, 0, 1}.quad(0, j);
+    if (layer.scales >= 0) packed[layer.scales + j] = Source{weight, 1, layer.outputs, 0, 1}.quad(0, j);
   }
 }
 
@@ -123,8 +125,8 @@ int64_t pack_mlp(const PackParams& params, Launch launch) {
   if (layout.quads > INT32_MAX) throw std::invalid_argument("the CUDA kernels take at most 32 GB of packed weights");
   for (int l = 0; launch.workspace && l < params.mlp.depth; ++l) {
     const PackedLayer& layer = layout.layers[l];
-    const auto blocks = lesser<int64_t>(ceil_div<int64_t>(layer.forward.quads(), kPackThreads),
-                                        8 * limits(launch.device).multiprocessors);
+    const auto blocks = clamp<int64_t>(ceil_div<int64_t>(layer.forward.quads(), kPackThreads), 1,
+                                       8 * limits(launch.device).multiprocessors);
     start("pack_mlp", pack_mlp_kernel, {static_cast<unsigned>(blocks), kPackThreads}, launch, params.weights[l],
           params.biases[l], params.mlp.layers[l].inputs, layer, l, reinterpret_cast<float4*>(params.mlp.packed));
   }
@@ -146,7 +148,7 @@ TilePlan plan_tiles(const TileNeeds& needs, int64_t rows, int threads_per_row, i
   // One tile for each multiprocessor, since a taller tile reads the weights less often for each row.
   const int64_t share = ceil_div<int64_t>(rows, device_limits.multiprocessors);
   const int64_t wanted = height_for(static_cast<int>(lesser<int64_t>(share, kMaxTileRows)));
-  // Only a solve reads the weights often enough to gain from a copy.
+  // Only a search reads the weights often enough to gain from a copy.
   const bool copied =
       needs.backward && layout.quads + lesser<int64_t>(wanted, kMaxRegisterRows) * record.stride <= room;
   const int64_t weights = copied ? layout.quads : 0;

@@ -15,6 +15,7 @@ struct PackedLayer {
   int outputs;
   Activation activation;
   float parameter;
+  int scales;  // Where a diagonal layer's weights are, in quads; its matrices are then empty. Otherwise -1.
 };
 
 // A block's shared memory: `rows` records, then the packed weights if they fit. A record holds, counting in quads:
@@ -66,6 +67,16 @@ struct Tile {
     multiply({weights(), layer(l).forward, first_quad, quads, output_of(l - 1), to, layer(l).bias, height, stride});
   }
 
+  // Calls `body(row, j, weight)` for each cell of a diagonal layer, padding included. A barrier must follow.
+  template <class Body>
+  __device__ __forceinline__ void for_each_diagonal(int l, int height, Body body) const {
+    const int width = round_up(layer(l).outputs, 4);
+    const float* scales = reinterpret_cast<const float*>(weights() + layer(l).scales);
+    for (int cell = threadIdx.x; cell < height * width; cell += blockDim.x) {
+      body(cell / width, cell % width, scales[cell % width]);
+    }
+  }
+
   // A pass of its own spreads the exponentials over all threads, and leaves the products free of the kind.
   template <bool kWithSlopes>
   __device__ __forceinline__ void apply_activation(int l, int height) const {
@@ -86,7 +97,14 @@ struct Tile {
   template <bool kWithSlopes>
   __device__ __forceinline__ void forward(int height) const {
     for (int l = 0; l < depth; ++l) {
-      apply_linear(l, height, 0, layer(l).forward.output_quads, output_of(l));
+      if (layer(l).scales < 0) {
+        apply_linear(l, height, 0, layer(l).forward.output_quads, output_of(l));
+      } else {
+        const float* shifts = reinterpret_cast<const float*>(weights() + layer(l).bias);
+        for_each_diagonal(l, height, [&](int row, int j, float scale) {
+          at(row, output_of(l))[j] = fmaf(scale, at(row, output_of(l - 1))[j], shifts[j]);
+        });
+      }
       __syncthreads();
       apply_activation<kWithSlopes>(l, height);
       __syncthreads();
@@ -98,15 +116,27 @@ struct Tile {
   __device__ __forceinline__ void backward(int height) const {
     for (int l = depth - 1; l >= 0; --l) {
       const PackedMatrix matrix = layer(l).backward;
-      multiply({weights(), matrix, 0, matrix.output_quads, slopes_of(l), l ? slopes_of(l - 1) : 0, -1, height, stride});
+      const int from = slopes_of(l), to = l ? slopes_of(l - 1) : 0;
+      if (layer(l).scales < 0) {
+        multiply({weights(), matrix, 0, matrix.output_quads, from, to, -1, height, stride});
+      } else {
+        for_each_diagonal(l, height, [&](int row, int j, float scale) { at(row, to)[j] *= scale * at(row, from)[j]; });
+      }
       __syncthreads();
     }
   }
 };
 
-// output - target, and zero where the target is not observed.
-__device__ __forceinline__ float residual(float output, float target) {
-  return target == target ? output - target : 0.0f;
+// Gives every member the sums over a row's cells, and calls `take(j, gradient)` for each of its predictions.
+template <class Take>
+__device__ __forceinline__ RowLoss<float> compare(const WarpTeam& team, const Observations& observed, int64_t row,
+                                                  const float* predictions, int width, Take take) {
+  const float *targets = observed.targets + row * width, *weights = observed.weights_of(row);
+  RowLoss<float> own;
+  team.each<4>(width, [&](int j) {
+    take(j, own.add(observed.loss, predictions[j], __ldg(targets + j), weights ? __ldg(weights + j) : 1.0f));
+  });
+  return {team.total_of(own.value), team.total_of(own.sensitivity), team.total_of(own.squares)};
 }
 
 // What a kernel needs of a tile.

@@ -10,7 +10,7 @@ int64_t packed_mlp_size(const Mlp& mlp);  // In floats.
 int64_t pack_mlp(const PackParams& params, Launch launch);
 
 // The shared memory that one row takes. A device with less cannot run the kernel.
-int64_t solve_row_bytes(const Mlp& mlp);
+int64_t search_row_bytes(const Mlp& mlp);
 int64_t decode_row_bytes(const Mlp& mlp);
 int64_t nearest_row_bytes(const Mlp& mlp);
 
@@ -18,9 +18,9 @@ int64_t decode(const DecodeParams& params, Launch launch);
 int64_t nearest(const NearestParams& params, Launch launch);
 
 template <class Solver>
-int64_t solve(const SolveParams<Solver>& params, Launch launch);
+int64_t search(const SearchParams<Solver>& params, Launch launch);
 
 template <class T, class Solver>
-int64_t step(const StepParams<T, Solver>& params, Launch launch);
+int64_t run_phase(const PhaseParams<T, Solver>& params, Launch launch);
 
 }  // namespace tx::cuda

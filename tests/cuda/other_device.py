@@ -86,6 +86,8 @@ class _Literals(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
             return function(*args, **kwargs | {"device": None}).to(DEVICE)
+        if function is torch.Tensor.new_tensor and args[0].device == DEVICE:
+            return torch.tensor(args[1], dtype=args[0].dtype).to(DEVICE)
         if function is torch.Tensor.__setitem__ and not isinstance(args[2], torch.Tensor):
             args = *args[:2], torch.tensor(args[2], dtype=args[0].dtype)
         return function(*args, **kwargs)
@@ -94,6 +96,6 @@ class _Literals(TorchFunctionMode):
 @contextmanager
 def other_device(shim):
     """Yields the device. The shim's kernels run its tensors, and the CPU's kernels run the CPU's."""
-    plain = mock.patch("thesis_ext.projection.recognition.Tensor", Elsewhere)  # Other subclasses are not fused.
+    plain = mock.patch("thesis_ext.projection.program.Tensor", Elsewhere)  # Other subclasses are not fused.
     with mock.patch.object(shim, "device_type", DEVICE.type), plain, _Ops(), _Literals():
         yield DEVICE

@@ -2,12 +2,14 @@
 
 import math
 from itertools import cycle, pairwise
+from typing import NamedTuple
 
 import torch
 
-from thesis_ext._ops import solve as solve_ops
-from thesis_ext._ops.mlp import Activation, Dense, pack_mlp
-from thesis_ext._ops.solve import Method, Solution
+from thesis_ext._ops import mlp as mlp_ops
+from thesis_ext._ops.descent import Descent, Method
+from thesis_ext._ops.mlp import Activation, Dense, Observations, Prior, pack_mlp
+from thesis_ext.projection.losses import L2
 from thesis_ext.projection.reference import decode_reference
 from thesis_ext.projection.solvers import AdamSolver
 
@@ -18,16 +20,30 @@ def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+class Solver(NamedTuple):
+    method: Method
+    prior: Prior
+
+
+class Solution(NamedTuple):
+    latents: torch.Tensor
+    values: torch.Tensor
+    evaluations: torch.Tensor
+    statuses: torch.Tensor
+
+
 class Problem:
     """An MLP, targets near its manifold with a few cells hidden, and starts near the answers."""
 
-    def __init__(self, sizes, rows, device, activations=SMOOTH, last=Activation.SIGMOID):
+    def __init__(self, sizes, rows, device, activations=SMOOTH, last=Activation.SIGMOID, diagonal=()):
         kinds = [*(kind for kind, _ in zip(cycle(activations), sizes[2:])), last]
         self.layers = [
             Dense(1.5 * normal(m, n, seed=i) / n**0.5, normal(m, seed=i + 99) / 4, kind, 0.7)
             for i, ((n, m), kind) in enumerate(zip(pairwise(sizes), kinds, strict=True))
         ]
-        self.device, self.dim = device, sizes[0]
+        for index in diagonal:
+            self.layers[index] = self.layers[index]._replace(weight=1 + normal(sizes[index], seed=index) / 3)
+        self.device, self.dim, self.loss, self.weights = device, sizes[0], L2(), None
         self.mlp = pack_mlp([Dense(w.to(device), b.to(device), *rest) for w, b, *rest in self.layers])
         latents = normal(rows, sizes[0], seed=7) / 2
         self.starts = latents + normal(rows, sizes[0], seed=8) / 8
@@ -39,19 +55,56 @@ class Problem:
 
     def values(self, latents, prior=0.0):
         residual = (self.decode(latents) - self.targets).masked_fill(self.targets.isnan(), 0)
-        return (residual.square().sum(1) + prior * latents.square().sum(1)) / 2
+        cells = self.loss.value(residual) * (1 if self.weights is None else self.weights)
+        return cells.sum(1) + prior * latents.square().sum(1)
 
-    def box(self, bounds):
-        return bounds and torch.tensor(bounds)[:, None].repeat(1, self.dim).to(self.device)
+    def observed(self, rows=slice(None)):
+        weights = None if self.weights is None else self.weights[rows].to(self.device)
+        return Observations(self.targets[rows].to(self.device), weights, self.loss.kind, self.loss.parameter)
 
-    def adam(self, stages, prior=0.0, bounds=None):
-        schedule = AdamSolver(stages).schedule().float().to(self.device)
-        return Method("adam", schedule, len(schedule) + 1, 0.0, prior, self.box(bounds))
+    def solver(self, name, prior=0.0, bounds=None, dtype=torch.float32, **settings):
+        box = bounds and torch.tensor(bounds)[:, None].repeat(1, self.dim)
+        strengths = torch.full((1, self.dim), prior, dtype=dtype, device=self.device) if prior else None
+        return Solver(Method(name, self.dim, dtype, self.device, bounds=box, **settings), Prior(strengths))
 
-    def quasi_newton(self, budget=100, prior=0.0, bounds=None, dense=True):
-        metric = torch.eye(self.dim) + 0.1 / self.dim if dense else torch.tensor(1.0)
-        return Method("quasi_newton", metric.to(self.device), budget, 1e-6, prior, self.box(bounds))
+    def adam(self, stages, **options):
+        schedule = AdamSolver(stages).schedule()
+        return self.solver("adam", table=schedule, max_evaluations=len(schedule) + 1, **options)
 
-    def solve(self, method, rows=slice(None)):
-        targets, starts = self.targets[rows].to(self.device), self.starts[rows, None].to(self.device)
-        return Solution(*(tensor[:, 0].cpu() for tensor in solve_ops.solve(*self.mlp, *method, None, targets, starts)))
+    def preconditioner(self):
+        return (torch.eye(self.dim) + 0.1 / self.dim) / 2
+
+    def quasi_newton(self, budget=100, dense=True, tolerance=1e-6, **options):
+        table = self.preconditioner() if dense else None
+        return self.solver("quasi_newton", table=table, max_evaluations=budget, tolerance=tolerance, **options)
+
+    def measure(self, latents, prior=None, rows=slice(None)):
+        return mlp_ops.measure(self.mlp, latents.to(self.device), self.observed(rows), prior or Prior())
+
+    def begin(self, solver, rows=slice(None)):
+        starts = self.starts[rows].to(self.device, solver.method.dtype)
+        return Descent(solver.method, starts if starts.dim() == 3 else starts[:, None], solver.prior)
+
+    def finish(self, descent, rows=slice(None)):
+        latents, evaluations, statuses, _ = descent.keep_best()
+        values = self.measure(latents, descent.prior, rows)[2]
+        return Solution(*(tensor.cpu() for tensor in (latents, values, evaluations, statuses)))
+
+    def solve(self, solver, rows=slice(None)):
+        descent = self.begin(solver, rows)
+        descent.search(self.mlp, self.observed(rows))
+        return self.finish(descent, rows)
+
+    def solve_in_steps(self, solver, steps):
+        """Autograd evaluates, in float64. Jobs that have stopped are stepped too, and must stay as they are."""
+        descent, jobs = self.begin(solver), torch.arange(len(self.starts), device=self.device).flip(0)
+        for _ in range(steps):
+            found = self.evaluate(descent.trials(jobs).cpu().flip(0))
+            descent.step(jobs, *(tensor.flip(0).to(descent.states) for tensor in found), until=steps)
+        return [tensor.cpu() for tensor in descent.keep_best()[:3]]
+
+    def evaluate(self, latents):
+        latents = latents.detach().double().requires_grad_()
+        values, points = self.values(latents), self.decode(latents).detach()
+        sensitivities = (2 * (points - self.targets) * points).abs().nansum(1)
+        return values.detach(), sensitivities, torch.autograd.grad(values.sum(), latents)[0]

@@ -9,10 +9,9 @@ from torch.testing import assert_close
 
 from tests.cuda.problems import Problem, normal
 from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops import solve as solve_ops
-from thesis_ext._ops.mlp import Activation, Dense, pack_mlp
-from thesis_ext._ops.solve import RUNNING, Solution
-from thesis_ext.projection.reference import adam_reference
+from thesis_ext._ops.mlp import Activation, Dense, Prior, pack_mlp
+from thesis_ext.projection.losses import L1, L2, Huber
+from thesis_ext.projection.reference import QuasiNewtonReference, adam_reference
 from thesis_ext.projection.result import Status
 
 # Between them these take every height of register tile, sliced and whole products, weights and solver states inside and
@@ -41,20 +40,43 @@ shapes = pytest.mark.parametrize(("sizes", "rows"), SHAPES, ids=lambda value: st
 @shapes
 def test_decode(device, sizes, rows):
     problem = Problem(sizes, rows, device)
-    points, squares = mlp_ops.decode(*problem.mlp, problem.starts.to(device), problem.targets.to(device))
+    points, distances, values = problem.measure(problem.starts)
     assert_close(points.cpu(), problem.decode(problem.starts).float(), atol=1e-5, rtol=1e-5)
-    assert_close(squares.cpu(), 2 * problem.values(problem.starts).float(), atol=1e-6, rtol=1e-4)
-    assert torch.equal(mlp_ops.decode(*problem.mlp, problem.starts.to(device), None)[0], points)
+    assert_close(values.cpu(), problem.values(problem.starts).float(), atol=1e-6, rtol=1e-4)
+    assert_close(distances.square(), values)
+    assert torch.equal(mlp_ops.decode(problem.mlp, problem.starts.to(device)), points)
+
+
+def check_the_gradient(problem, prior=None):
+    """Without its second moment, Adam's step is rate · 0.1 · gradient / 10⁻⁸: here that of the objective's root."""
+    starts = problem.starts.double().requires_grad_()
+    values = problem.values(starts) + (0 if prior is None else (prior[0] * (starts - prior[1]).square()).sum(1))
+    (expected,) = torch.autograd.grad(values.sqrt().sum(), starts)
+    solver = problem.solver("adam", table=torch.tensor([[1e-7, 0.0, 0.0]]), max_evaluations=2)
+    if prior is not None:
+        solver = solver._replace(prior=Prior(*(tensor.to(problem.device) for tensor in prior)))
+    assert_close(problem.measure(problem.starts, solver.prior)[2].cpu(), values.float(), atol=1e-6, rtol=1e-4)
+    assert_close(problem.starts - problem.solve(solver).latents, expected.float(), atol=1e-5, rtol=1e-3)
 
 
 @shapes
 def test_the_gradient(device, sizes, rows):
-    """Without its second moment, Adam's step is rate · 0.1 · gradient / 10⁻⁸: here the gradient of the distance."""
-    problem = Problem(sizes, rows, device)
-    starts = problem.starts.double().requires_grad_()
-    (expected,) = torch.autograd.grad((2 * problem.values(starts)).sqrt().sum(), starts)
-    method = problem.adam([(1, 0.0)])._replace(table=torch.tensor([[1e-7, 0.0, 0.0]], device=device))
-    assert_close(problem.starts - problem.solve(method).latents, expected.float(), atol=1e-5, rtol=1e-3)
+    check_the_gradient(Problem(sizes, rows, device))
+
+
+@pytest.mark.parametrize("loss", [L2(), L1(), Huber(0.05)], ids=str)
+@pytest.mark.parametrize("shared", [False, True])
+def test_each_loss_with_weights_and_a_prior(device, loss, shared):
+    problem, rows = Problem((5, 20, 37), 9, device), 1 if shared else 9
+    problem.loss, problem.weights = loss, normal(rows, 37).exp()
+    check_the_gradient(problem, (normal(rows, 5, seed=1).exp(), normal(rows, 5, seed=2)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "diagonal"), [((5, 5, 21), [0]), ((3, 9, 70, 70), [2]), ((6, 6, 6, 9, 9), [0, 1, 3])]
+)
+def test_diagonal_layers(device, sizes, diagonal):
+    check_the_gradient(Problem(sizes, 19, device, diagonal=diagonal))
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -79,7 +101,9 @@ def test_quasi_newton_ends_where_the_gradient_vanishes(device, dim, options):
     (gradients,) = torch.autograd.grad(values.sum(), latents)
     assert (found.statuses == Status.CONVERGED).all()
     assert_close(found.values, values.float(), atol=0, rtol=1e-4)
-    assert_close((latents - gradients).clamp(*options.get("bounds", (-math.inf, math.inf))), latents, atol=4e-3, rtol=0)
+    assert_close(
+        (latents - gradients / 2).clamp(*options.get("bounds", (-math.inf, math.inf))), latents, atol=4e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(("sizes", "rows"), [((2, 19, 3), 1100), ((9, 70, 150), 70), ((30, 400, 41), 40)], ids=str)
@@ -99,16 +123,48 @@ def check_parts_against_whole(device, sizes, rows):
         whole = problem.solve(method)
         assert whole.statuses[1:3].tolist() == [Status.NOT_FINITE] * 2
         for part in (slice(1), slice(3, 6), slice(4, 17), slice(-1, None)):
-            assert_close(tuple(problem.solve(method, part)), tuple(tensor[part] for tensor in whole), atol=0, rtol=0)
+            assert_close(
+                tuple(problem.solve(method, part)),
+                tuple(tensor[part] for tensor in whole),
+                atol=0,
+                rtol=0,
+                equal_nan=True,
+            )
 
 
-def test_each_start_is_solved_for_its_own_row(device):
-    problem = Problem((3, 20, 11), 4, device)
-    method, starts = problem.quasi_newton(4), normal(4, 3, 3)
-    together = solve_ops.solve(*problem.mlp, *method, None, problem.targets.to(device), starts.to(device))
-    for i in range(3):
-        problem.starts = starts[:, i]
-        assert_close(tuple(problem.solve(method)), tuple(tensor[:, i].cpu() for tensor in together), atol=0, rtol=0)
+@pytest.mark.parametrize("pause", [None, 2])
+def test_each_row_keeps_its_best_start(device, pause):
+    """With a pause, the start that leads there goes on as if it had never stopped."""
+    problem, starts = Problem((3, 20, 11), 300, device), normal(300, 3, 3)
+    solver, alone, at_pause = problem.quasi_newton(6), [], []
+    for problem.starts in starts.unbind(1):
+        alone.append(problem.solve(solver))
+        at_pause.append(problem.solve(problem.quasi_newton(pause or 6)))
+    problem.starts = starts
+    descent = problem.begin(solver)
+    if pause:
+        descent.search(problem.mlp, problem.observed(), pause)
+        descent.keep_best()
+    descent.search(problem.mlp, problem.observed())
+    found, (values, order) = problem.finish(descent), torch.stack([each.values for each in at_pause]).sort(0)
+    clear, winners = values[1] - values[0] > 1e-5, (order[0], torch.arange(300))
+    assert clear.sum() > 250
+    assert torch.equal(found.latents[clear], torch.stack([each.latents for each in alone])[winners][clear])
+    early, late = (torch.stack([each.evaluations for each in runs]) for runs in (at_pause, alone))
+    assert torch.equal(found.evaluations[clear], (early.sum(0) + (late - early)[winners])[clear].int())
+
+
+def test_a_recheck_goes_on_with_the_rows_whose_objective_has_changed(device):
+    problem = Problem((3, 20, 30), 40, device)
+    solver = problem.quasi_newton(tolerance=1e-4)
+    descent = problem.begin(solver)
+    descent.search(problem.mlp, problem.observed())
+    before = problem.finish(descent)
+    problem.targets[::3] += 0.02
+    assert descent.recheck(problem.measure(before.latents)[2])
+    assert descent.running().tolist() == list(range(0, 40, 3))
+    descent.search(problem.mlp, problem.observed())
+    assert_close(problem.finish(descent).values, problem.solve(solver).values, atol=0, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +174,7 @@ def test_each_start_is_solved_for_its_own_row(device):
 )
 def test_nearest(device, sizes, groups, rows):
     problem = Problem(sizes, rows, device, [Activation.IDENTITY], Activation.IDENTITY)
-    indices = mlp_ops.nearest(*problem.mlp, problem.starts.to(device), groups).cpu()
+    indices = mlp_ops.nearest(problem.mlp, problem.starts.to(device), groups).cpu()
     scores = problem.decode(problem.starts)
     assert torch.equal(indices // (sizes[-1] // groups), torch.arange(groups).expand(rows, -1))
     assert_close(scores.gather(1, indices), scores.view(rows, groups, -1).amin(2), atol=1e-5, rtol=0)
@@ -129,41 +185,47 @@ def test_nearest_gives_ties_to_the_first_and_survives_nan(device):
     bias[[700, 1100, 1199]], bias[1200:] = 0, math.inf
     mlp = pack_mlp([Dense(torch.zeros(2400, 2, device=device), bias.to(device))], backward=False)
     queries = torch.tensor([[1.0, 2.0], [math.nan, 0.0]], device=device)
-    assert mlp_ops.nearest(*mlp, queries, 2).tolist() == [[700, 1200], [0, 1200]]
+    assert mlp_ops.nearest(mlp, queries, 2).tolist() == [[700, 1200], [0, 1200]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("dim", [2, 7, 40])
 @pytest.mark.parametrize("solver", ["adam", "quasi_newton"])
 def test_steps_reach_what_the_whole_solve_does(device, solver, dim, dtype):
-    rows = 9
-    problem = Problem((dim, 30, 60), rows, device)
-    options = {"prior": 0.05, "bounds": (-0.6, 0.6)}
-    method = problem.adam([(5, 0.05)], **options) if solver == "adam" else problem.quasi_newton(6, **options)
-    expected = problem.solve(method)
+    problem = Problem((dim, 30, 60), 9, device)
 
-    method = method._replace(table=method.table.to(dtype), bounds=method.bounds.to(dtype))
-    _, *results = Solution.empty(problem.starts.to(device, dtype))
-    results[-1].fill_(RUNNING)
-    states = method.table.new_full((rows, method.state_size(dim)), math.nan)
-    states[:, :dim] = problem.starts
-    jobs = torch.arange(rows, device=device).flip(0)
-    sizes = problem.targets.square().nansum(1).flip(0) / 2
-    solve_ops.step(*method, dim, jobs, sizes.to(states), None, states, *results)
-    for _ in range(8):  # More than enough: jobs that have stopped must stay as they are.
-        latents = states[:, :dim].cpu().double().requires_grad_()
-        values = problem.values(latents)
-        (gradients,) = torch.autograd.grad(values.sum(), latents)
-        solve_ops.step(
-            *method, dim, jobs, *(t.detach().flip(0).to(states) for t in (values, gradients)), states, *results
-        )
-    assert_close(
-        [states[:, :dim], *results], list(expected), atol=2e-4, rtol=1e-3, check_dtype=False, check_device=False
-    )
+    def make(dtype):
+        options = {"prior": 0.05, "bounds": (-0.6, 0.6), "dtype": dtype}
+        return problem.adam([(5, 0.05)], **options) if solver == "adam" else problem.quasi_newton(5, **options)
+
+    latents, _, *counts = problem.solve(make(torch.float32))
+    assert_close(problem.solve_in_steps(make(dtype), 8), [latents, *counts], atol=2e-4, rtol=1e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize("bounds", [None, (-0.4, 0.5)])
+@pytest.mark.parametrize("case", ["smooth", "kinks", "mixed units"])
+@pytest.mark.parametrize("dim", [2, 11])
+def test_quasi_newton_takes_the_steps_of_its_reference(device, dim, case, bounds):
+    problem = Problem((dim, 30, 40), 4, device, [Activation.LEAKY_RELU if case == "kinks" else Activation.TANH])
+    if case == "mixed units":
+        problem.layers[0].weight[:, 0] /= 300
+    solver = problem.quasi_newton(30, tolerance=1e-3, bounds=bounds, dtype=torch.float64)
+    if bounds:
+        bounds = tuple(solver.method.bounds[:, 0].tolist())
+    for row, (latent, evaluations, status) in enumerate(zip(*problem.solve_in_steps(solver, 30), strict=True)):
+
+        def evaluate(latent, row=row):
+            values, sensitivities, gradients = problem.evaluate(latent.expand(4, -1))
+            return values[row].item(), sensitivities[row].item(), gradients[row]
+
+        reference = QuasiNewtonReference(evaluate, problem.preconditioner().double(), 1e-3, bounds)
+        expected, *counts = reference.solve(problem.starts[row].double(), 30)
+        assert [evaluations, status == Status.CONVERGED] == counts
+        assert_close(latent, expected, atol=1e-6, rtol=1e-6)
 
 
 def test_no_rows(device):
     problem = Problem((3, 8, 4), 0, device)
     assert problem.solve(problem.quasi_newton()).latents.shape == (0, 3)
-    assert mlp_ops.decode(*problem.mlp, problem.starts.to(device), None)[0].shape == (0, 4)
-    assert mlp_ops.nearest(*problem.mlp, problem.starts.to(device), 2).shape == (0, 2)
+    assert mlp_ops.decode(problem.mlp, problem.starts.to(device)).shape == (0, 4)
+    assert mlp_ops.nearest(problem.mlp, problem.starts.to(device), 2).shape == (0, 2)

@@ -10,22 +10,25 @@ from torch.testing import assert_close
 from tests.cuda.problems import Problem
 from tests.cuda.shim import HOPPER_SHARED_BYTES, TURING_SHARED_BYTES
 from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops.mlp import Activation
+from thesis_ext._ops.mlp import Activation, Dense
 
 CPU = torch.device("cpu")
 THESIS = (10, 300, 700, 784)
 
 
 def solve(problem):
-    return tuple(problem.solve(problem.quasi_newton(4)))
+    """The states after a search, which is the last launch."""
+    descent = problem.begin(problem.quasi_newton(4))
+    descent.search(problem.mlp, problem.observed())
+    return descent.states[:, 2:3], descent.trials(torch.arange(descent.rows))
 
 
 def decode(problem):
-    return mlp_ops.decode(*problem.mlp, problem.starts, problem.targets)
+    return problem.measure(problem.starts)
 
 
 def nearest(problem):
-    return (mlp_ops.nearest(*problem.mlp, problem.starts, 2),)
+    return (mlp_ops.nearest(problem.mlp, problem.starts, 2),)
 
 
 KERNELS = [solve, decode, nearest]
@@ -52,7 +55,7 @@ def test_a_divergent_barrier_fails_the_launch(shim):
     """Without a solve's first barrier, some warps count no live job and leave."""
     problem = Problem((6, 40, 300), 1, CPU)
     shim.controls.skipped_barrier = 0
-    with pytest.raises(RuntimeError, match=r"CUDA error in solve: divergent barrier.*solve\.cu:\d+"):
+    with pytest.raises(RuntimeError, match=r"CUDA error in search: divergent barrier.*search\.cu:\d+"):
         solve(problem)
 
 
@@ -64,7 +67,7 @@ def test_the_stream_and_the_device_are_the_tensors(shim, kernel):
     shim.current_stream, launches = 0xBEE, shim.controls.launches
     kernel(problem)
     assert (shim.controls.device, shim.controls.stream, shim.controls.current_device) == (1, 0xBEE, 0)
-    assert shim.controls.launches == launches + 1
+    assert shim.controls.launches == launches + (2 if kernel is solve else 1)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -83,16 +86,22 @@ def test_every_device_gives_the_same_bits_within_its_shared_memory(shim, kernel)
 def test_any_batch_fills_the_card(shim, rows, least):
     shim.controls.multiprocessors = 132
     problem = Problem((2, 5, 3), rows, CPU)
-    problem.solve(problem.adam([(0, 0.0)]))
+    problem.begin(problem.adam([(0, 0.0)])).search(problem.mlp, problem.observed())
     assert shim.controls.blocks >= least
 
 
 def test_the_widest_mlp_that_is_said_to_fit_runs(shim):
     shim.controls.shared_bytes = TURING_SHARED_BYTES
-    width = bisect.bisect(range(1, 2**15), 0, key=lambda w: bool(mlp_ops.gpu_obstacle("solve", (2, w, 3), CPU)))
+
+    def is_too_wide(width):
+        layers = [Dense(torch.empty(width, 2), torch.empty(width)), Dense(torch.empty(3, width), torch.empty(3))]
+        return bool(mlp_ops.obstacle("search", layers))
+
+    width = bisect.bisect(range(1, 2**15), 0, key=is_too_wide)
     problem = Problem((2, width, 3), 3, CPU)
-    latents, values, _, _ = solve(problem)
+    solve(problem)
     assert shim.controls.shared_used > TURING_SHARED_BYTES - 64
+    latents, values, _, _ = problem.solve(problem.quasi_newton(4))
     assert_close(values, problem.values(latents).float(), atol=1e-6, rtol=1e-3)
     with pytest.raises(ValueError, match="bytes of shared memory, and the GPU has 65536"):
         solve(Problem((2, width + 1, 3), 3, CPU))

@@ -37,7 +37,7 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def few_anchors(monkeypatch):
     """The shim would spend most of these tests decoding anchors."""
-    monkeypatch.setattr("thesis_ext.projection.starts.default_anchor_count", lambda *_: 64)
+    monkeypatch.setattr("thesis_ext.projection.survey.default_anchor_count", lambda *_: 64)
 
 
 def on_cpu(layer, x, **arguments):
@@ -174,16 +174,31 @@ def test_a_replayed_graph_projects_new_data(device, options):
         mask[-1, :5] = False
 
 
+@options
+@pytest.mark.parametrize("more", ["nothing", "init", "weight", "prior_mean"])
+def test_a_frozen_layer_is_captured_without_a_warm_up(device, options, more):
+    decoder, starts = mlp(8, 30, 41), options.get("starts", 1)
+    x = near(decoder, 5, 8)[0].to(device)
+    layer = tx.ManifoldProjection(decoder, **options | {"prior": 0.01} if more == "prior_mean" else options).to(device)
+    tensors = {"init": normal(5, starts, 8), "weight": normal(5, 41).exp(), "prior_mean": normal(5, 8)}
+    arguments, frozen = {name: value.to(device) for name, value in tensors.items() if name == more}, layer.freeze()
+    result, replay = capture(lambda: frozen.solve(x, **arguments), device, [x, *arguments.values()])
+    x.copy_(spoiled(x))
+    x[3, 12:] = math.nan  # Too few cells, so the layer chooses a prior.
+    replay()
+    assert_close(result, layer.solve(x, **arguments), atol=0, rtol=0, equal_nan=True)
+
+
 def test_a_replayed_graph_projects_onto_the_current_weights(device):
     decoder = nn.Sequential(nn.Linear(3, 20), nn.BatchNorm1d(20), nn.Tanh(), nn.Linear(20, 15)).eval()
     x = near(decoder, 5, 3)[0].to(device)
     layer = tx.ManifoldProjection(decoder).to(device)
     before = layer.solve(x).distance
     result, replay = capture(lambda: layer.solve(x), device, [x, *layer.state_dict().values()])
-    captured = weakref.ref(layer._cache.values["method"].table)
+    captured = weakref.ref(layer._planner)
     decoder[3].weight.data.mul_(0.9)
     decoder[1].running_mean.add_(0.2)
-    expected = layer.solve(x)  # This replaces the cache, whose anchors and metric the graph still reads.
+    expected = layer.solve(x)  # This replaces the plan, whose anchors and preconditioner the graph still reads.
     replay()
     assert not torch.allclose(expected.distance, before, rtol=1e-2)
     assert_close(result.distance, expected.distance, atol=0, rtol=1e-4)
@@ -199,7 +214,7 @@ def test_a_capture_that_cannot_work_is_refused(shim, case):
     if case != "cold":
         layer.solve(x, init=normal(3, 2) if case == "warmed with init" else None)
     layer.prior = 0.1 * (case == "other options")
-    with pytest.raises(RuntimeError, match="it calls mul" if case == "autograd" else "once before capturing"):
+    with pytest.raises(RuntimeError, match="it calls clamp" if case == "autograd" else "once before capturing"):
         capture(lambda: layer(x), x.device, [x])
 
 
@@ -216,14 +231,13 @@ def test_a_side_stream(gpu):
     new, init = (tensor.to(gpu) for tensor in near(decoder, 64, 8))
     layer = tx.ManifoldProjection(decoder, solver=ADAM).to(gpu)
     expected, x = layer.solve(new, init=init), torch.zeros_like(new)
-    engine, method = (layer._cache.values[key] for key in ("engine", "method"))
+    frozen = layer.freeze()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
-        latents = engine.solve(method, x.copy_(new), init[:, None]).latents[:, 0]
-        result = layer.solve(x, init=init)
+        results = [each.solve(x.copy_(new), init=init) for each in (frozen, layer)]
     torch.cuda.synchronize()
-    assert_close((latents, result), (expected.latents, expected), atol=0, rtol=0)
+    assert_close(results, [expected] * 2, atol=0, rtol=0)
 
 
 def test_a_second_device(gpu):

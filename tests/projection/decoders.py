@@ -37,7 +37,7 @@ class Unfused(nn.Module):
         self.inner = inner
 
     def forward(self, t):
-        return self.inner(t) * 1
+        return self.inner(t).clamp(min=-torch.inf)
 
 
 def linear(*rows):
@@ -47,23 +47,25 @@ def linear(*rows):
 
 
 def mlp(*sizes, activation=nn.Tanh, seed=0):
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
         layers = [module for pair in itertools.pairwise(sizes) for module in (nn.Linear(*pair), activation())]
-    return nn.Sequential(*layers[:-1])
+    return nn.Sequential(*layers[:-1]).to(torch.get_default_device())
 
 
 def convolutional(seed=0):
     """From (3, 1, 1) to (2, 8, 8)."""
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        return nn.Sequential(
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        decoder = nn.Sequential(
             nn.ConvTranspose2d(3, 6, 4), nn.BatchNorm2d(6), nn.SiLU(), nn.ConvTranspose2d(6, 2, 4, 2, 1), nn.Tanh()
         )
+    return decoder.to(torch.get_default_device())
 
 
 def normal(*shape, seed=1, dtype=torch.float32):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+    draw = torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=dtype, device="cpu")
+    return draw.to(torch.get_default_device())
 
 
 def near(decoder, rows, *latent_shape, noise=0.05, seed=1):

@@ -110,7 +110,7 @@ def test_bad_input_is_named(path, arguments, error, message):
         (lambda f: tx.ManifoldProjection(convolutional()), "give latent_shape"),
         (lambda f: tx.ManifoldProjection(f, 3)(torch.zeros(1, 6)), r"latents of shape \(3,\)"),
         (lambda f: tx.ManifoldProjection(f, 0), "latent_shape"),
-        (lambda f: tx.ManifoldProjection(f.forward), "nn.Module, got method"),
+        (lambda f: tx.ManifoldProjection(f.state_dict()), "a module or a function, got OrderedDict"),
         (lambda f: tx.ManifoldProjection(f, 2, anchors=torch.zeros(5, 3)), r"\(count, 2\), got \(5, 3\)"),
         (lambda f: tx.ManifoldProjection(f, anchors=torch.full((5, 2), math.nan)), "finite anchors"),
         (lambda f: tx.ManifoldProjection(f, bounds=(1, -1)), "low <= high"),

@@ -11,11 +11,10 @@ from torch.testing import assert_close
 
 from tests.projection.decoders import normal
 from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops import solve as solve_ops
-from thesis_ext._ops.mlp import Activation, Dense, pack_mlp, quantize_mlp
-from thesis_ext._ops.solve import RUNNING, Method, Solution
-from thesis_ext.projection import AdamSolver
-from thesis_ext.projection.reference import decode_reference
+from thesis_ext._ops.descent import Descent, Method
+from thesis_ext._ops.mlp import Activation, Dense, Observations, Prior, pack_mlp, quantize_mlp
+from thesis_ext.projection.anchors import AnchorSearch
+from thesis_ext.projection.reference import decode_reference, nearest_reference
 
 
 def random_layers(sizes, activation=Activation.TANH):
@@ -29,20 +28,12 @@ def in_float64(layers):
     return [layer._replace(weight=layer.weight.double(), bias=layer.bias.double()) for layer in layers]
 
 
-def methods(dim):
-    bounds = torch.tensor([[-2.0] * dim, [2.0] * dim])
-    return [
-        Method("adam", AdamSolver([(4, 0.1)]).schedule().float(), 5, 0.0, 0.1, bounds),
-        Method("quasi_newton", torch.eye(dim), 5, 1e-4, 0.0, None),
-    ]
-
-
 @pytest.mark.parametrize("activation", Activation)
 def test_activations_are_accurate_over_their_whole_range(activation):
     magnitudes = torch.cat([torch.logspace(-20, 4, 500), torch.linspace(0, 12, 500)])
     x = torch.cat([magnitudes, -magnitudes, torch.tensor([math.nan])])[:, None]
     layers = [Dense(torch.ones(1, 1), torch.zeros(1), activation, 0.7)]
-    actual, _ = mlp_ops.decode(*pack_mlp(layers), x, None)
+    actual = mlp_ops.decode(pack_mlp(layers), x)
     floor = 1e-6 if activation in (Activation.GELU, Activation.GELU_TANH) else 1e-30
     assert_close(
         actual.double(), decode_reference(in_float64(layers), x.double()), atol=floor, rtol=1e-5, equal_nan=True
@@ -53,7 +44,7 @@ def test_activations_are_accurate_over_their_whole_range(activation):
 def test_decode(sizes, rows, activation):
     layers, latents, targets = random_layers(sizes, activation), normal(rows, sizes[0]), normal(rows, sizes[-1], seed=2)
     targets[targets > 1] = math.nan
-    points, squares = mlp_ops.decode(*pack_mlp(layers), latents, targets)
+    points, _, squares = mlp_ops.measure(pack_mlp(layers), latents, Observations(targets), Prior())
     expected = decode_reference(in_float64(layers), latents.double())
     assert_close(points, expected.float(), atol=1e-5, rtol=1e-5)
     assert_close(squares, (expected - targets).square().nansum(1).float(), atol=1e-5, rtol=1e-4)
@@ -63,8 +54,35 @@ def test_decode(sizes, rows, activation):
 def test_nearest(sizes, groups, size, rows):
     mlp = pack_mlp(random_layers([*sizes, groups * size], Activation.IDENTITY), backward=False)
     queries = normal(rows, sizes[0])
-    scores = mlp_ops.decode(*mlp, queries, None)[0].view(rows, groups, size)
-    assert torch.equal(mlp_ops.nearest(*mlp, queries, groups), scores.argmin(2) + size * torch.arange(groups))
+    scores = mlp_ops.decode(mlp, queries).view(rows, groups, size)
+    assert torch.equal(mlp_ops.nearest(mlp, queries, groups), scores.argmin(2) + size * torch.arange(groups))
+
+
+@given(st.integers(1, 5), st.integers(1, 40), st.integers(1, 30))
+def test_the_anchor_search_follows_its_reference(groups, size, rows):
+    anchors, x = normal(groups * size, 6), normal(rows, 6, seed=2)
+    search = AnchorSearch(anchors, [Dense(-2 * anchors, anchors.square().sum(1))], groups, torch.tensor(0.3))
+    assert torch.equal(search(x), nearest_reference(lambda t: t, anchors, x, groups, prior=0.3))
+
+
+def descend(mlp, observed, starts, **settings):
+    method = Method("quasi_newton", starts.shape[1], torch.float32, starts.device, **settings)
+    descent = Descent(method, starts[:, None], Prior())
+    descent.search(mlp, observed)
+    return descent.keep_best().latents
+
+
+@given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 9), st.booleans())
+def test_a_row_s_own_operator_acts_as_a_last_layer(outputs, cells, rows, shared):
+    layers, starts = random_layers([3, 9, outputs]), normal(rows, 3)
+    matrices, targets = normal(1 if shared else rows, cells, outputs) / outputs**0.5, normal(rows, cells, seed=2)
+    targets[:, 1::3] = math.nan
+    weights = normal(rows, cells, seed=3).exp()
+    found = descend(pack_mlp(layers), Observations(targets, weights, operators=matrices), starts, max_evaluations=2)
+    for row, matrix in enumerate(matrices.expand(rows, -1, -1)):
+        whole, own = pack_mlp([*layers, Dense(matrix, torch.zeros(cells))]), slice(row, row + 1)
+        expected = descend(whole, Observations(targets[own], weights[own]), starts[own], max_evaluations=2)
+        assert_close(found[own], expected, atol=1e-4, rtol=1e-3)
 
 
 @given(st.lists(st.integers(64, 200), min_size=2, max_size=3), st.integers(1, 20), st.sampled_from([1e-6, 1.0, 1e6]))
@@ -74,34 +92,21 @@ def test_quantised_values_and_gradients_are_close(sizes, rows, scale):
     mlp = pack_mlp(layers)
     if (quantized := quantize_mlp(mlp)) is None:
         pytest.skip("this CPU multiplies integers no faster than floats")
-    targets, starts = scale * normal(rows, sizes[-1], seed=5), normal(rows, 1, sizes[0], seed=6)
-    method = Method("quasi_newton", torch.tensor(0.01 / scale**2), 2, 0.0, 0.0, None)  # One short step of descent.
-    exact, rough = (Solution(*solve_ops.solve(*mlp, *method, q, targets, starts)) for q in (None, quantized))
-    assert_close(rough.values, exact.values, atol=0, rtol=1e-3)
-    assert 0 < (rough.latents - exact.latents).norm() < 0.02 * (exact.latents - starts).norm()
-
-
-def test_opcheck():
-    mlp = pack_mlp(random_layers([3, 7, 6]))
-    torch.library.opcheck(mlp_ops.decode, (*mlp, normal(4, 3), normal(4, 6)))
-    torch.library.opcheck(mlp_ops.decode, (*mlp, normal(4, 3), None))
-    torch.library.opcheck(mlp_ops.nearest, (*mlp, normal(4, 3), 2))
-    for method in methods(3):
-        torch.library.opcheck(solve_ops.solve, (*mlp, *method, None, normal(4, 6), normal(4, 2, 3)))
-        states, counts = torch.zeros(4, method.state_size(3)), torch.zeros(4, dtype=torch.int32)
-        results = (torch.zeros(4), counts, counts + RUNNING)
-        torch.library.opcheck(
-            solve_ops.step, (*method, 3, torch.arange(4), torch.ones(4), normal(4, 3), states, *results)
-        )
+    observed, starts = Observations(scale * normal(rows, sizes[-1], seed=5)), normal(rows, sizes[0], seed=6)
+    short_step = {"max_evaluations": 2, "table": 0.005 / scale**2 * torch.eye(sizes[0])}
+    exact, rough = (descend(each, observed, starts, **short_step) for each in (mlp, quantized))
+    values = [mlp_ops.measure(each, starts, observed, Prior())[2] for each in (quantized, mlp)]
+    assert_close(*values, atol=0, rtol=1e-3)
+    assert 0 < (rough - exact).norm() < 0.02 * (exact - starts).norm()
 
 
 def test_ops_refuse_what_they_cannot_read_safely():
-    mlp, method = pack_mlp(random_layers([3, 7, 6])), methods(3)[0]
+    mlp = pack_mlp(random_layers([3, 7, 6]))
     with pytest.raises(ValueError, match=r"expected latents of shape \(4, 3\)"):
-        mlp_ops.decode(*mlp, normal(4, 2), None)
-    with pytest.raises(ValueError, match="packed weights"):
-        mlp_ops.decode(*mlp._replace(sizes=[3, 70, 6]), normal(4, 3), None)
-    with pytest.raises(ValueError, match="groups that divides 6"):
-        mlp_ops.nearest(*mlp, normal(4, 3), 4)
-    with pytest.raises(ValueError, match=r"expected table of shape \(8, 3\)"):
-        solve_ops.solve(*mlp, *method._replace(max_evaluations=9), None, normal(4, 6), normal(4, 1, 3))
+        mlp_ops.decode(mlp, normal(4, 2))
+    with pytest.raises(ValueError, match="6 outputs fall into equal groups"):
+        mlp_ops.nearest(mlp, normal(4, 3), 4)
+    with pytest.raises(ValueError, match=r"expected table of shape \(3, 3\)"):
+        descend(mlp, Observations(normal(4, 6)), normal(4, 3), max_evaluations=2, table=torch.eye(2))
+    with pytest.raises(ValueError, match=r"expected weights of shape \(4, 6\)"):
+        descend(mlp, Observations(normal(4, 6), normal(2, 6)), normal(4, 3), max_evaluations=2)

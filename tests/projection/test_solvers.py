@@ -1,5 +1,6 @@
 import copy
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from torch.testing import assert_close
 
 import thesis_ext as tx
 from tests.projection.decoders import ACTIVATIONS, Formula, Unfused, convolutional, linear, mlp, near, normal
-from thesis_ext.projection.reference import adam_reference, tuned_adam
+from thesis_ext._ops.descent import Descent
+from thesis_ext._ops.mlp import Dense, pack_mlp, quantize_mlp
+from thesis_ext.projection.backends import Fused
+from thesis_ext.projection.reference import adam_reference, nearest_reference, tuned_adam
 
 
 def objective(decoder, x, latents, prior=0.0):
@@ -99,10 +103,12 @@ def test_a_curve_agrees_with_a_grid_search(path, activation):
 def test_the_latent_scale_does_not_matter(path, units, activation):
     decoder = mlp(4, 40, 40, 30, activation=ACTIVATIONS[activation])
     x, _ = near(decoder, 60, 4, noise=0.02)
-    usual = tx.ManifoldProjection(path(decoder)).solve(x)
+    layers = [tx.ManifoldProjection(path(decoder), starts=starts) for starts in (None, 8)]
+    usual, usual_deepest = (layer.solve(x) for layer in layers)
     decoder[0].weight.data /= torch.tensor(units)
-    rescaled = tx.ManifoldProjection(path(decoder)).solve(x)
-    assert (rescaled.distance <= 1.01 * usual.distance).float().mean() >= 0.9  # A few meet other local minima.
+    rescaled, rescaled_deepest = (layer.solve(x) for layer in layers)
+    assert (rescaled_deepest.distance <= 1.01 * usual_deepest.distance).all()  # No luck with local minima is needed.
+    assert rescaled.distance.mean() <= 1.003 * usual.distance.mean()
     assert rescaled.evaluations.sum() <= 1.5 * usual.evaluations.sum()
 
 
@@ -122,7 +128,7 @@ def test_a_convolutional_decoder_recovers_its_latents():
     assert_close(result.latents, latents, atol=1e-3, rtol=0)
 
 
-def test_a_latent_too_wide_for_a_dense_metric(path):
+def test_a_latent_too_wide_for_a_preconditioner(path):
     decoder, x = mlp(600, 1500), normal(3, 1500)
     weight, bias = decoder.parameters()
     exact = (decoder(torch.linalg.lstsq(weight, (x - bias).T).solution.T) - x).norm(dim=1)
@@ -137,18 +143,17 @@ def test_steps_into_undefined_territory_are_taken_back():
     assert layer.solve(x, init=torch.tensor([-1.0])).status == tx.Status.NOT_FINITE
 
 
-@pytest.mark.parametrize("hidden", [False, True])
-def test_a_point_starts_at_its_nearest_given_anchor(path, hidden):
+@pytest.mark.parametrize("case", ["complete", "hidden", "weighted"])
+def test_a_point_starts_at_its_nearest_given_anchor(path, case):
     decoder, anchors, x = mlp(3, 20, 11), normal(101, 3), normal(50, 11, seed=3) / 3
-    if hidden:
+    if case != "complete":
         x[normal(50, 11, seed=4) > 0.5] = math.nan
-    solver = tx.QuasiNewtonSolver(max_evaluations=1)
-    scores = (x[:, None] - decoder(anchors)).square().nansum(2) + 0.05 * anchors.square().sum(1)
+    weight = normal(50, 11, seed=5).exp() if case == "weighted" else None
+    options = {"solver": tx.QuasiNewtonSolver(max_evaluations=1), "anchors": anchors, "prior": 0.05}
+    expected = nearest_reference(decoder, anchors, x, 1, 1.0 if weight is None else weight, 0.05)[:, 0]
     for starts in (1, 7):
-        result = tx.ManifoldProjection(path(decoder), solver=solver, anchors=anchors, starts=starts, prior=0.05).solve(
-            x
-        )
-        assert torch.equal(result.latents, anchors[scores.argmin(1)])
+        result = tx.ManifoldProjection(path(decoder), starts=starts, **options).solve(x, weight=weight)
+        assert torch.equal(result.latents, expected)
         assert (result.evaluations == starts).all()
 
 
@@ -167,7 +172,8 @@ def test_chunks_change_nothing(monkeypatch):
     x, init = near(decoder, 101, 2)
     layer, mask = tx.ManifoldProjection(decoder), normal(101, 4) < 1
     whole = layer.solve(x, mask), layer.solve(x, init=init)
-    monkeypatch.setattr("thesis_ext.projection.engines._CHUNK_BYTES", 1)
+    monkeypatch.setattr(Fused, "chunk_jobs", lambda *_: 14)
+    layer = tx.ManifoldProjection(decoder)
     assert_close((layer.solve(x, mask), layer.solve(x, init=init)), whole, atol=0, rtol=0, equal_nan=True)
 
 
@@ -181,7 +187,10 @@ def test_the_search_in_integers_loses_nothing(case):
     x, latents = near(decoder, 24, 5, noise=0 if case == "on the manifold" else 0.02)
     if case == "masked, with a prior":
         x[:, ::3], options = math.nan, {"prior": 0.01}
-    result = tx.ManifoldProjection(decoder, **options).solve(x)
+    with mock.patch.object(Descent, "search", autospec=True, side_effect=Descent.search) as search:
+        result = tx.ManifoldProjection(decoder, **options).solve(x)
+    if quantize_mlp(pack_mlp([Dense(torch.ones(99, 99), torch.ones(99))])) is not None:
+        assert search.call_args_list[0].args[1].quantized is not None
     exact = tx.ManifoldProjection(copy.deepcopy(decoder).double(), **options).solve(x.double(), init=latents)
     assert result.converged.all()
     assert_close(result.points, decoder(result.latents), atol=1e-5, rtol=0)
@@ -195,7 +204,7 @@ def test_outputs_in_very_different_units(path):
     decoder[2].weight.data *= units[:, None]
     x, _ = near(decoder, 60, 4, noise=0)
     errors = (tx.ManifoldProjection(path(decoder))(x) - x).abs() / x.std(0)
-    assert (errors.amax(1) < 0.02).float().mean() >= 0.95
+    assert (errors < 0.02).all()
 
 
 @pytest.mark.parametrize("case", ["two outputs dwarf the rest", "condition 10,000"])
@@ -208,7 +217,7 @@ def test_an_ill_conditioned_decoder_does_not_stop_early(path, case):
     x, _ = near(decoder, 20, 6, noise=0.01)
     weight, bias = (parameter.double() for parameter in decoder.parameters())
     exact = (torch.linalg.lstsq(weight, (x - bias).T).solution.T @ weight.T + bias - x).norm(dim=1)
-    assert_close(tx.ManifoldProjection(path(decoder)).solve(x).distance, exact.float(), atol=0, rtol=5e-3)
+    assert_close(tx.ManifoldProjection(path(decoder)).solve(x).distance, exact.float(), atol=0, rtol=3e-3)
 
 
 def test_a_decoder_is_asked_only_for_latents_that_it_accepts():

@@ -46,6 +46,10 @@ class Runtime:
         """Wait for the work on the current stream."""
         torch.cuda.current_stream(device).synchronize()
 
+    def finish_all(self, device: torch.device) -> None:
+        """Wait for the work on every stream."""
+        torch.cuda.synchronize(device)
+
     def capability(self, device: torch.device) -> tuple[int, int]:
         return torch.cuda.get_device_capability(device)
 

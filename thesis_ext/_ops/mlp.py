@@ -1,18 +1,17 @@
-"""Packed MLPs, and the ops that only run one forward."""
+"""Packed MLPs, and the kernels that only run one forward."""
 
 from collections.abc import Sequence
 from enum import IntEnum
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops.native import address, checked, define_op, native, workspace
+from thesis_ext._ops.native import address, checked, native, workspace
 
 MAX_WIDTH = 2**24
-Kernel = Literal["solve", "decode", "nearest"]
+Kernel = Literal["search", "decode", "nearest"]
 
 
 class Activation(IntEnum):
@@ -29,63 +28,135 @@ class Activation(IntEnum):
     SOFTPLUS = 8
 
 
+class LossKind(IntEnum):
+    """The values are those of `LossKind` in csrc/core/loss.h."""
+
+    L2 = 0
+    L1 = 1
+    HUBER = 2
+
+
 class Dense(NamedTuple):
     """One layer: `activation(weight @ input + bias)`."""
 
-    weight: Tensor
+    weight: Tensor  # (outputs, inputs), or the diagonal alone.
     bias: Tensor
     activation: Activation = Activation.IDENTITY
     parameter: float = 0.0  # LeakyReLU's negative slope (0 gives ReLU), ELU's alpha or softplus's beta.
 
+    def multiply(self, rows: Tensor) -> Tensor:
+        return rows * self.weight if self.weight.dim() == 1 else rows @ self.weight.T
+
+    def multiply_transposed(self, rows: Tensor) -> Tensor:
+        return rows * self.weight if self.weight.dim() == 1 else rows @ self.weight
+
+
+class Prior(NamedTuple):
+    """Σ strengths·(t − means)². Each is (rows, dim), or (1, dim) for all rows, or None for zeros."""
+
+    strengths: Tensor | None = None
+    means: Tensor | None = None
+
+    def fields(self, rows: int, dim: int, like: Tensor) -> dict[str, Any]:
+        strengths, strength_stride = _broadcast("prior", self.strengths, rows, dim, like)
+        means, mean_stride = _broadcast("prior_mean", self.means, rows, dim, like)
+        return {"strengths": strengths, "strength_stride": strength_stride, "means": means, "mean_stride": mean_stride}
+
+
+class Observations(NamedTuple):
+    """What predictions are compared with. See csrc/core/loss.h."""
+
+    targets: Tensor  # (rows, cells), NaN where not observed.
+    weights: Tensor | None = None  # (rows, cells), or (1, cells) for all rows.
+    kind: LossKind = LossKind.L2
+    delta: float = 0.0
+    operators: Tensor | None = None  # (rows, cells, outputs), or one for all rows. Only the CPU's kernels take these.
+
+    def fields(self, rows: int, mlp: "Mlp") -> dict[str, Any]:
+        if self.targets.shape[0] != rows:
+            raise ValueError(f"expected targets for {rows} rows, got {tuple(self.targets.shape)}")
+        cells, operators, operator_stride = mlp.outputs, 0, 0
+        if self.operators is not None:
+            if mlp.on_gpu:
+                raise ValueError("expected no operators, which the CUDA kernels do not apply")
+            cells = self.operators.shape[1]
+            flat = self.operators.view(len(self.operators), -1)
+            operators, operator_stride = _broadcast("operators", flat, rows, cells * mlp.outputs, mlp.packed)
+        weights, weight_stride = _broadcast("weights", self.weights, rows, cells, mlp.packed)
+        return {
+            "kind": self.kind,
+            "delta": self.delta,
+            "cells": cells,
+            "targets": _broadcast("targets", self.targets, rows, cells, mlp.packed)[0],
+            "weights": weights,
+            "weight_stride": weight_stride,
+            "operators": operators,
+            "operator_stride": operator_stride,
+        }
+
+
+def _broadcast(name: str, tensor: Tensor | None, rows: int, width: int, like: Tensor) -> tuple[int, int]:
+    """The address and row stride of an optional, contiguous matrix whose one row may serve for all."""
+    if tensor is None:
+        return 0, 0
+    shared = tensor.shape[0] == 1
+    if checked(name, tensor, (1 if shared else rows, width), like.dtype, like.device) is not tensor:
+        raise ValueError(f"expected {name} to be contiguous")
+    return tensor.data_ptr(), 0 if shared else width
+
 
 class Mlp(NamedTuple):
-    """An MLP as the kernels read it. Ops take its fields as their first arguments."""
+    """An MLP as the kernels read it. Make one with `pack_mlp`."""
 
+    layers: list[tuple[int, int, int, float, bool]]  # The fields of `Layer` in csrc/core/projection.h.
     packed: Tensor
-    sizes: list[int]
-    activations: list[int]
-    parameters: list[float]
     backward: bool
+    on_gpu: bool
+    quantized: Tensor | None = None  # If given, a close approximation that the kernels use in place of `packed`.
 
-    def layout(self) -> dict[str, Any]:
-        layers = list(zip(self.sizes[:-1], self.sizes[1:], self.activations, self.parameters, strict=True))
-        if not layers or not all(0 < size <= MAX_WIDTH for size in self.sizes):
-            raise ValueError(f"expected at least one layer, and widths from 1 to {MAX_WIDTH}, got {self.sizes}")
-        return {"layers": layers, "backward": self.backward, "packed": self.packed.data_ptr()}
+    @property
+    def inputs(self) -> int:
+        return self.layers[0][0]
 
-    def packed_size(self, layout: dict[str, Any]) -> int:
-        """The floats in `packed`. Each kind of device has its own layout."""
-        device = self.packed.device
-        return (cuda.kernels(device) if cuda.is_gpu(device) else native).packed_mlp_size(layout)
+    @property
+    def outputs(self) -> int:
+        return self.layers[-1][1]
 
-    def launch(self, kernel: str, **fields: Any) -> None:
-        """Run a kernel on this MLP, with the workspace that it asks for."""
-        fields |= self.layout()
-        if self.packed.nbytes != 4 * self.packed_size(fields) or not self.packed.is_contiguous():
-            raise ValueError(f"the packed weights are not those of an MLP of sizes {self.sizes}")
-        if cuda.is_gpu(self.packed.device):
+    def fields(self) -> dict[str, Any]:
+        packed, quantized = self.packed.data_ptr(), address(self.quantized)
+        return {"layers": self.layers, "packed": packed, "backward": self.backward, "quantized": quantized}
+
+    def launch(self, kernel: str, fields: dict[str, Any]) -> None:
+        fields |= self.fields()
+        if self.on_gpu:
             cuda.launch(kernel, self.packed.device, fields)
         else:
-            getattr(native, kernel)(fields, torch.get_num_threads(), workspace)
+            getattr(native, kernel)(fields, torch.get_num_threads())
 
-    def rows(self, name: str, tensor: Tensor, *shape: int) -> Tensor:
-        return checked(name, tensor, shape, torch.float32, self.packed.device)
-
-
-MLP_SCHEMA = "Tensor packed, int[] sizes, int[] activations, float[] parameters, bool backward"
+    def rows(self, name: str, tensor: Tensor) -> Tensor:
+        return checked(name, tensor, (tensor.shape[0], self.inputs), torch.float32, self.packed.device)
 
 
-def layer_sizes(layers: Sequence[Dense]) -> list[int]:
-    """The width of the input, and then of each layer's output."""
-    return [layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)]
+def _unpacked(layers: Sequence[Dense], backward: bool = True) -> Mlp:
+    sizes = [layers[0].weight.shape[-1], *(len(layer.bias) for layer in layers)]
+    if not all(0 < size <= MAX_WIDTH for size in sizes):
+        raise ValueError(f"expected widths from 1 to {MAX_WIDTH}, got {sizes}")
+    shapes = [
+        (inputs, len(bias), int(activation), parameter, weight.dim() == 1)
+        for inputs, (weight, bias, activation, parameter) in zip(sizes, layers, strict=False)
+    ]
+    empty = layers[0].weight.new_empty(0, dtype=torch.float32)
+    return Mlp(shapes, empty, backward, cuda.is_gpu(empty.device))
 
 
-def gpu_obstacle(kernel: Kernel, sizes: Sequence[int], device: torch.device) -> str | None:
-    """Why a CUDA kernel cannot run an MLP of these sizes on this GPU; None if it can."""
+def obstacle(kernel: Kernel, layers: Sequence[Dense]) -> str | None:
+    """Why a kernel cannot run these layers on the device that holds them; None if it can."""
+    device = layers[0].weight.device
+    if not cuda.is_gpu(device):
+        return None if device.type == "cpu" else f"it is on {device}"
     if not cuda.usable(device):
         return cuda.obstacle(device)
-    layers = [(inputs, outputs, 0, 0.0) for inputs, outputs in pairwise(sizes)]
-    needed = getattr(cuda.kernels(device), f"{kernel}_row_bytes")({"layers": layers, "backward": True, "packed": 0})
+    needed = getattr(cuda.kernels(device), f"{kernel}_row_bytes")(_unpacked(layers).fields())
     if needed > (limit := cuda.shared_bytes(device)):
         return (
             f"it is too wide for this GPU: one point needs {needed:,} bytes of shared memory, and there are {limit:,}"
@@ -93,81 +164,71 @@ def gpu_obstacle(kernel: Kernel, sizes: Sequence[int], device: torch.device) -> 
     return None
 
 
-def can_run(kernel: Kernel, layers: Sequence[Dense]) -> bool:
-    """Whether a kernel can run these layers on the device that holds them."""
-    device = layers[0].weight.device
-    return gpu_obstacle(kernel, layer_sizes(layers), device) is None if cuda.is_gpu(device) else device.type == "cpu"
-
-
 def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
     """Copy float32 layers into the kernels' layout. Without `backward` the result can only run forward."""
-    sizes = layer_sizes(layers)
-    activations, parameters = [int(layer.activation) for layer in layers], [layer.parameter for layer in layers]
-    mlp = Mlp(layers[0].weight.new_empty(0, dtype=torch.float32), sizes, activations, parameters, backward)
-    weights = [mlp.rows("a weight", layer.weight, sizes[i + 1], sizes[i]) for i, layer in enumerate(layers)]
-    biases = [mlp.rows("a bias", layer.bias, sizes[i + 1]) for i, layer in enumerate(layers)]
-    mlp.packed.resize_(mlp.packed_size(mlp.layout()))
-    sources = {"weights": list(map(address, weights)), "biases": list(map(address, biases))}
-    if cuda.is_gpu(mlp.packed.device):
-        mlp.launch("pack_mlp", **sources)
-    else:
-        native.pack_mlp(mlp.layout() | sources, torch.get_num_threads())
+    mlp = _unpacked(layers, backward)
+    device, weights, biases = mlp.packed.device, [], []
+    for (inputs, outputs, *_, diagonal), layer in zip(mlp.layers, layers, strict=True):
+        shape = (inputs,) if diagonal else (outputs, inputs)
+        weights.append(checked("a weight", layer.weight, shape, torch.float32, device))
+        biases.append(checked("a bias", layer.bias, shape[:1], torch.float32, device))
+    size = (cuda.kernels(device) if mlp.on_gpu else native).packed_mlp_size(mlp.fields())
+    mlp = mlp._replace(packed=mlp.packed.new_empty(size))
+    mlp.launch("pack_mlp", {"weights": list(map(address, weights)), "biases": list(map(address, biases))})
     return mlp
 
 
-def quantize_mlp(mlp: Mlp) -> Tensor | None:
-    """The MLP's large matrices in 16-bit integers (see csrc/cpu/quantized.h), or None if that would gain nothing."""
-    size = native.quantize_mlp(mlp.layout()) if mlp.packed.is_cpu and not cuda.is_gpu(mlp.packed.device) else 0
+def quantize_mlp(mlp: Mlp) -> Mlp | None:
+    """The MLP with its large matrices in 16-bit integers (see csrc/cpu/quantized.h); None if that gains nothing."""
+    size = 0 if mlp.on_gpu else native.quantize_mlp(mlp.fields())
     if size < mlp.packed.nbytes // 4:  # Less than half of the weights.
         return None
-    quantized = workspace(size)
-    native.quantize_mlp(mlp.layout() | {"quantized": address(quantized)})
-    return quantized
+    mlp = mlp._replace(quantized=workspace(size))
+    native.quantize_mlp(mlp.fields())
+    return mlp
 
 
-def _decode_outputs(*args: Any) -> tuple[Tensor, Tensor]:
-    mlp, (latents, targets) = Mlp(*args[:5]), args[5:]
+def decode(mlp: Mlp, latents: Tensor) -> Tensor:
+    """The points f(latents)."""
+    latents = mlp.rows("latents", latents)
     rows = latents.shape[0]
-    return latents.new_empty(rows, mlp.sizes[-1]), latents.new_empty(0 if targets is None else rows)
+    points = latents.new_empty(rows, mlp.outputs)
+    mlp.launch("decode", {"rows": rows, "latents": latents.data_ptr(), "points": points.data_ptr()})
+    return points
 
 
-def _decode(*args: Any) -> tuple[Tensor, Tensor]:
-    mlp, (latents, targets) = Mlp(*args[:5]), args[5:]
+def measure(mlp: Mlp, latents: Tensor, observed: Observations, prior: Prior) -> tuple[Tensor, Tensor, Tensor]:
+    """The points f(latents), their distances from the targets, and their objectives."""
+    latents = mlp.rows("latents", latents)
     rows = latents.shape[0]
-    latents = mlp.rows("latents", latents, rows, mlp.sizes[0])
-    targets = None if targets is None else mlp.rows("targets", targets, rows, mlp.sizes[-1])
-    points, squares = _decode_outputs(*args)
-    mlp.launch(
-        "decode",
-        rows=rows,
-        latents=address(latents),
-        targets=address(targets),
-        points=address(points),
-        squares=address(squares),
+    points, distances, objectives = (
+        latents.new_empty(rows, mlp.outputs),
+        latents.new_empty(rows),
+        latents.new_empty(rows),
     )
-    return points, squares
+    fields = {
+        "rows": rows,
+        "latents": latents.data_ptr(),
+        "points": points.data_ptr(),
+        "distances": distances.data_ptr(),
+        "objectives": objectives.data_ptr(),
+        **observed.fields(rows, mlp),
+        **prior.fields(rows, mlp.inputs, latents),
+    }
+    mlp.launch("decode", fields)
+    return points, distances, objectives
 
 
-#: The points f(latents), and their squared distances from the targets' observed (not NaN) cells.
-decode = define_op(
-    f"decode({MLP_SCHEMA}, Tensor latents, Tensor? targets) -> (Tensor, Tensor)", _decode, _decode_outputs
-)
-
-
-def _nearest_outputs(*args: Any) -> Tensor:
-    queries, groups = args[5:]
-    return queries.new_empty(queries.shape[0], groups, dtype=torch.int64)
-
-
-def _nearest(*args: Any) -> Tensor:
-    mlp, (queries, groups) = Mlp(*args[:5]), args[5:]
-    if groups < 1 or mlp.sizes[-1] % groups:
-        raise ValueError(f"expected a number of groups that divides {mlp.sizes[-1]}, got {groups}")
-    queries = mlp.rows("queries", queries, queries.shape[0], mlp.sizes[0])
-    indices = _nearest_outputs(*args)
-    mlp.launch("nearest", rows=len(queries), groups=groups, queries=address(queries), indices=address(indices))
+def nearest(mlp: Mlp, queries: Tensor, groups: int) -> Tensor:
+    """For each query, the index of the smallest output in each of `groups` equal runs of outputs."""
+    if groups < 1 or mlp.outputs % groups or mlp.layers[-1][-1]:
+        raise ValueError(
+            f"expected a last matrix whose {mlp.outputs} outputs fall into equal groups, got {groups} groups"
+        )
+    queries = mlp.rows("queries", queries)
+    rows = queries.shape[0]
+    indices = queries.new_empty(rows, groups, dtype=torch.int64)
+    mlp.launch(
+        "nearest", {"rows": rows, "groups": groups, "queries": queries.data_ptr(), "indices": indices.data_ptr()}
+    )
     return indices
-
-
-#: For each query, the index of the smallest output in each of `groups` equal runs of outputs.
-nearest = define_op(f"nearest({MLP_SCHEMA}, Tensor queries, int groups) -> Tensor", _nearest, _nearest_outputs)

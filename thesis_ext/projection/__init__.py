@@ -1,7 +1,18 @@
 """Algorithm 1: for each point, the nearest point on a decoder's manifold."""
 
+from thesis_ext.projection.frozen import FrozenProjection
 from thesis_ext.projection.layer import ManifoldProjection
+from thesis_ext.projection.losses import Huber
 from thesis_ext.projection.result import Projection, Status
 from thesis_ext.projection.solvers import AdamSolver, QuasiNewtonSolver, Solver
 
-__all__ = ["AdamSolver", "ManifoldProjection", "Projection", "QuasiNewtonSolver", "Solver", "Status"]
+__all__ = [
+    "AdamSolver",
+    "FrozenProjection",
+    "Huber",
+    "ManifoldProjection",
+    "Projection",
+    "QuasiNewtonSolver",
+    "Solver",
+    "Status",
+]

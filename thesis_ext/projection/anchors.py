@@ -12,7 +12,6 @@ from torch import Tensor
 from thesis_ext._ops import mlp as mlp_ops
 from thesis_ext._ops.mlp import Dense, pack_mlp
 from thesis_ext.projection.latent_space import Decode
-from thesis_ext.projection.reference import decode_reference
 
 MAX_ANCHORS = 16384
 MAX_STARTS = 1024
@@ -34,17 +33,21 @@ class LinearMap:
 
     def __init__(self, layers: list[Dense], kernel: mlp_ops.Kernel = "decode") -> None:
         self.layers = layers
-        self.mlp = pack_mlp(layers, backward=False) if mlp_ops.can_run(kernel, layers) else None
+        self.mlp = pack_mlp(layers, backward=False) if mlp_ops.obstacle(kernel, layers) is None else None
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return decode_reference(self.layers, rows) if self.mlp is None else mlp_ops.decode(*self.mlp, rows, None)[0]
+        if self.mlp is not None:
+            return mlp_ops.decode(self.mlp, rows)
+        for layer in self.layers:
+            rows = layer.multiply(rows) + layer.bias
+        return rows
 
 
 class AnchorSearch:
     """Splits the anchors into `groups` runs, and finds the best of each: different starts, the nearest among them."""
 
-    def __init__(self, latents: Tensor, layers: list[Dense], groups: int, prior: float) -> None:
-        weight, bias = layers[-1].weight, layers[-1].bias + prior * latents.square().sum(1).float()
+    def __init__(self, latents: Tensor, layers: list[Dense], groups: int, prior: Tensor) -> None:
+        weight, bias = layers[-1].weight, layers[-1].bias + (prior * latents.square()).sum(1).float()
         usable = bias.isfinite() & weight.isfinite().all(1)
         # Anchors are repeated to fill the last group.
         order = torch.arange(-(-len(latents) // groups) * groups, device=latents.device) % len(latents)
@@ -55,7 +58,7 @@ class AnchorSearch:
     def __call__(self, queries: Tensor) -> Tensor:
         """The starts, (rows, groups, dim)."""
         if self.scores.mlp is not None:
-            return self.latents[mlp_ops.nearest(*self.scores.mlp, queries, self.groups)]
+            return torch.embedding(self.latents, mlp_ops.nearest(self.scores.mlp, queries, self.groups))
         size = len(self.latents) // self.groups
         offsets = size * torch.arange(self.groups, device=queries.device)
         blocks = queries.split(max(1, 8 * _BLOCK_CELLS // len(self.latents)))
@@ -70,7 +73,7 @@ class CompleteSearch:
     and that start often finds a deeper minimum than the nearest anchor does.
     """
 
-    def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: float, guess: bool) -> None:
+    def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: Tensor, guess: bool) -> None:
         blocks = _decoded_blocks(decode, latents, outputs)
         first = next(blocks)
         centre, rank = _centre(first), min(max(_RANK, 2 * latents.shape[1]), _MOST_RANK)
@@ -83,30 +86,34 @@ class CompleteSearch:
         # ‖q − a‖² less ‖q‖², which is the same for every anchor.
         scores = Dense(-2 * features, features.square().sum(1))
         self.search = AnchorSearch(latents, [to_features, scores], starts, prior)
-        self.guess = LinearMap([to_features, _regression(features, latents)]) if guess else None
+        self.guess = None
+        if guess:
+            weight, bias, *_ = _regression(features, latents)
+            self.guess = LinearMap([Dense(weight @ to_features.weight, weight @ to_features.bias + bias)])
 
     def __call__(self, targets: Tensor) -> Tensor:
         return self.search(targets.float())
 
     def with_guess(self, starts: Tensor, targets: Tensor) -> Tensor:
         """`starts`, followed by the linear estimate if there is one."""
-        return starts if self.guess is None else torch.cat([starts, self.guess(targets.float())[:, None]], dim=1)
+        return starts if self.guess is None else torch.cat([starts, self.guess(targets.float()).unsqueeze(1)], 1)
 
 
-class MaskedSearch:
-    """For rows with unobserved cells. It needs the anchors at full width, so it takes as many as fit in 32 MB."""
+class WeightedSearch:
+    """For rows with weights or unobserved cells. It needs the anchors at full width, so it takes 32 MB of them."""
 
-    def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: float) -> None:
+    def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: Tensor) -> None:
         latents = latents[: max(64, 2 * _BLOCK_CELLS // outputs)]
         points = torch.cat(list(_decoded_blocks(decode, latents, outputs)))
         self.centre = _centre(points)
         points -= self.centre
-        # Σ m·(x − a)² less Σ m·x² is linear in (m·x, m).
+        # Σ w·(x − a)² less Σ w·x² is linear in (w·x, w).
         scores = Dense(torch.cat([-2 * points, points.square()], dim=1), points.new_zeros(len(points)))
         self.search = AnchorSearch(latents, [scores], starts, prior)
 
-    def __call__(self, targets: Tensor) -> Tensor:
-        return self.search(torch.cat([(targets.float() - self.centre).nan_to_num(0.0), ~targets.isnan()], dim=1))
+    def __call__(self, targets: Tensor, weight: Tensor | None) -> Tensor:
+        weights = (~targets.isnan()).float() if weight is None else weight.float().masked_fill(targets.isnan(), 0)
+        return self.search(torch.cat([weights * (targets.float() - self.centre).nan_to_num(0.0), weights], dim=1))
 
 
 def _decoded_blocks(decode: Decode, latents: Tensor, outputs: int) -> Iterator[Tensor]:
@@ -114,9 +121,13 @@ def _decoded_blocks(decode: Decode, latents: Tensor, outputs: int) -> Iterator[T
 
 
 def _centre(points: Tensor) -> Tensor:
-    """Distances are expanded about this point, to keep them from cancelling. A median ignores far-flung anchors."""
-    # On the CPU, because `torch.use_deterministic_algorithms` forbids a median on a GPU.
-    return points[:33].cpu().nanmedian(0).values.nan_to_num(0.0, 0.0, 0.0).to(points.device)
+    """Distances are expanded about this point, to keep them from cancelling. It is each cell's mode, the middle of the
+    shortest interval that holds a third of a sample, since most anchors of an exponential model may be far-flung.
+    """
+    ordered = points[:33].sort(0).values
+    span = len(ordered) // 3
+    widths = (ordered[span:] - ordered[: len(ordered) - span]).nan_to_num(torch.inf)
+    return ordered.gather(0, widths.argmin(0, keepdim=True) + span // 2)[0].nan_to_num(0.0, 0.0, 0.0)
 
 
 def _principal_directions(points: Tensor, rank: int) -> Tensor:

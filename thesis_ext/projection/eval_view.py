@@ -1,15 +1,19 @@
-"""An eval-mode view of a module that shares its tensors.
+"""Views of the user's functions: in eval mode, and with other tensors in place of their own.
 
 Calling `.eval()` on the user's module and restoring it would race between threads, and `copy.deepcopy` costs more than
 a small projection.
 """
 
-from collections.abc import Mapping
+import copy
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -17,68 +21,112 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = vars(nn.Module()).keys() - _REGISTRIES
 
 
-class EvalView:
-    """`module` computes what the original would after `.eval()`, in at least float32. The original is left as it is.
+class Opaque(nn.Module):
+    """A module that views leave as it is: a layer may be an attribute of the model whose method it inverts."""
 
-    Make it outside inference mode. `tensors` are all that the view holds, registered or not. A gradient for one of them
-    belongs to the tensor at the same place in `sources`, through which autograd reaches the original.
+
+class EvalView:
+    """Makes views that compute what the originals would after `.eval()`, in at least float32, and share their tensors.
+
+    It follows modules, their bound methods, partials and containers; any other function is its own view. The originals
+    are left as they are. Use it outside inference mode.
     """
 
-    def __init__(self, original: nn.Module, replacements: Mapping[int, Tensor] | None = None) -> None:
-        """`replacements` gives tensors to use in place of the original's, by their ids."""
-        self.tensors: list[Tensor] = []
-        self.sources: list[Tensor] = []
+    def __init__(self, replacements: Mapping[int, Tensor] | None = None, copy: bool = False) -> None:
+        """`replacements` gives tensors to use in place of others, by their ids. With `copy` no tensor is shared."""
+        self.tensors: list[Tensor] = []  # The parameters and buffers of the views so far.
+        self.modules: list[nn.Module] = []
         self._seen: dict[int, Any] = dict(replacements or {})
-        self.module: nn.Module = self._view(original, private=False)
+        self._copy = copy
 
-    def _view(self, value: Any, private: bool) -> Any:
+    def __call__(self, value: Any, private: bool = False) -> Any:
         if id(value) in self._seen:
             return self._seen[id(value)]
         if isinstance(value, Tensor):
-            return self._view_tensor(value, private)
-        if isinstance(value, nn.Module):
+            return self._seen.setdefault(id(value), self._view_tensor(value, private))
+        if isinstance(value, nn.Module) and not isinstance(value, Opaque):
             return self._view_module(value, private)
         if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-            return MethodType(value.__func__, self._view(value.__self__, private))
-        if type(value) in (list, tuple):
-            return type(value)(self._view(item, private) for item in value)
-        if type(value) is dict:
-            return {key: self._view(item, private) for key, item in value.items()}
+            return MethodType(value.__func__, self(value.__self__, private))
+        if type(value) is partial:
+            return partial(self(value.func, private), *self(value.args, private), **self(value.keywords, private))
+        if type(value) in (list, tuple, dict):
+            items = value.values() if type(value) is dict else value
+            views = [self(item, private) for item in items]
+            if not self._copy and all(map(operator.is_, views, items)):
+                return value
+            return dict(zip(value, views, strict=True)) if type(value) is dict else type(value)(views)
         return value
 
     def _view_tensor(self, tensor: Tensor, private: bool) -> Tensor:
-        source = tensor.detach().clone() if tensor.is_inference() else tensor  # Autograd cannot save those.
-        if private or source.dtype in HALF_DTYPES:
-            source = source.to(torch.float32 if source.dtype in HALF_DTYPES else source.dtype, copy=True)
-        # The layer's backward pass differentiates the view. That must not run the user's hooks or enter their graph.
-        own = source.detach().requires_grad_() if source.grad_fn or source._backward_hooks else source
-        self._seen[id(tensor)] = own
-        self.tensors.append(own)
-        self.sources.append(source)
-        return own
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError("expected an initialised decoder, got one with lazy layers; call it once first")
+        if self._copy or tensor.is_inference():  # Autograd cannot save an inference tensor.
+            clone = tensor.detach().clone()
+            tensor = nn.Parameter(clone, False) if isinstance(tensor, nn.Parameter) else clone
+        if private or tensor.dtype in HALF_DTYPES:
+            return tensor.to(torch.float32 if tensor.dtype in HALF_DTYPES else tensor.dtype, copy=True)
+        return tensor
 
     def _view_module(self, module: nn.Module, private: bool) -> nn.Module:
+        if "_orig_mod" in module._modules:  # torch.compile's wrapper calls the original, whatever its attributes say.
+            return self(module._modules["_orig_mod"], private)
         if isinstance(module, torch.jit.ScriptModule):
             return self._use_script(module)
-        if "_orig_mod" in module._modules:  # torch.compile's wrapper calls the original, whatever its attributes say.
-            return self._view(module._modules["_orig_mod"], private)
         kind = type(module)
         # A module's own `train` may change its tensors in place, as LoRA's does, so it gets copies.
         custom = module.training and (kind.train is not nn.Module.train or kind.eval is not nn.Module.eval)
         view = self._seen[id(module)] = object.__new__(kind)
+        self.modules.append(view)
         state = vars(view)
         state.update(vars(module), training=custom)
         for name in sorted(state.keys() - _BOOKKEEPING):
-            state[name] = self._view(dict(state[name]) if name in _REGISTRIES else state[name], private or custom)
+            state[name] = self(dict(state[name]) if name in _REGISTRIES else state[name], private or custom)
+        if self._copy:  # Hooks that are added later are not the copy's.
+            state.update({name: copy.copy(state[name]) for name in _BOOKKEEPING & state.keys()})
         state.pop("_compiled_call_impl", None)
         if custom:
             view.eval()
+        self.tensors += [
+            tensor for tensor in (*view._parameters.values(), *view._buffers.values()) if tensor is not None
+        ]
         return view
 
     def _use_script(self, module: torch.jit.ScriptModule) -> nn.Module:
         if module.training and 'name="training"' in str(module.inlined_graph):
             raise ValueError("expected a TorchScript decoder in eval mode, got one in training mode; call .eval()")
-        self._seen[id(module)] = module
-        for held in (self.tensors, self.sources):
-            held += [*module.parameters(), *module.buffers()]
-        return module
+        view = self._seen[id(module)] = copy.deepcopy(module) if self._copy else module
+        self.modules.append(view)
+        self.tensors += [*view.parameters(), *view.buffers()]
+        return view
+
+
+class Substituted:
+    """A function that reads the second tensor of each pair wherever it would read the first, as through a closure."""
+
+    def __init__(self, function: Callable[..., Tensor], pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self.function, self.pairs = function, pairs  # Holding the originals keeps their ids from being reused.
+        self.replacements = by_id(pairs)
+
+    def __call__(self, *args: Tensor) -> Tensor:
+        with _Substitution(self.replacements):
+            return self.function(*args)
+
+
+def by_id(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[int, Tensor]:
+    return {id(original): replacement for original, replacement in pairs}
+
+
+class _Substitution(TorchFunctionMode):
+    def __init__(self, replacements: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        named = {name: self._replace(value) for name, value in kwargs.items()} if kwargs else {}
+        return func(*map(self._replace, args), **named)
+
+    def _replace(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._replace, value))
+        return self.replacements.get(id(value), value)

@@ -1,56 +1,71 @@
-"""Joining a projection to autograd. The mathematics is in implicit.py."""
+"""Joining a solution to autograd. The mathematics is in implicit.py."""
 
-from dataclasses import replace
-from typing import Any
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from thesis_ext._ops.native import same_contents
-from thesis_ext.projection.decoder_view import DecoderView, full_precision
-from thesis_ext.projection.implicit import Problem, Upstream, add, pull_back
-from thesis_ext.projection.projector import Projector, observed_only
-from thesis_ext.projection.result import Projection, Status
+from thesis_ext.projection.backends import without_autocast
+from thesis_ext.projection.decoder import Inspection, agree, inspect_again, rebind
+from thesis_ext.projection.finishing import Answers, Minima, finish
+from thesis_ext.projection.hessian import DIRECT_LIMIT
+from thesis_ext.projection.implicit import Block, Upstream, add, is_stationary, pull_back
+from thesis_ext.projection.losses import L1
+from thesis_ext.projection.plan import Planner, Request
+from thesis_ext.projection.problem import Batch, Problem
+from thesis_ext.projection.solve import Solution, has_failed
+
+
+class _Record(NamedTuple):
+    """What the backward pass needs, other than the batch's tensors."""
+
+    planner: Planner
+    request: Request
+    inspection: Inspection
+    is_source: list[bool]  # For each of the inspection's tensors, whether it gets a gradient.
+    layout: Batch  # Without its tensors.
+    identity: bool  # Whether the gradient of `points` goes straight to x.
 
 
 def attach_gradients(
-    result: Projection, projector: Projector, x: Tensor, mask: Tensor | None, identity: bool
-) -> Projection:
-    """Make a flat result differentiable in x and in the decoder's tensors."""
-    view = projector.manifold.view
-    weights, sources = ([tensor for tensor in held if tensor.requires_grad] for held in (view.tensors, view.sources))
-    if not (x.requires_grad or weights):
-        return result
-    problem = Problem(view, weights, projector.space.bounds, projector.settings.prior, identity)
+    solution: Solution, planner: Planner, request: Request, inspection: Inspection, batch: Batch, identity: bool
+) -> Solution:
+    """Make the solution differentiable in the batch's tensors, and in all that the user's functions read."""
+    is_source, tensors = [tensor.requires_grad for tensor in inspection.tensors], batch._replace(init=None).tensors()
+    if not any(is_source) and not any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        return solution
     # Autograd cannot save tensors that were made in inference mode.
-    inputs = [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in (x, mask)]
-    points, latents, distance, objective = _Differentiate.apply(problem, result, *inputs, *sources)
-    return result._replace(points=points, latents=latents, distance=distance, objective=objective)
+    tensors = [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in tensors]
+    sources = [tensor for tensor in inspection.tensors if tensor.requires_grad]
+    record = _Record(planner, request, inspection, is_source, batch.with_tensors([None] * len(tensors)), identity)
+    return Solution._make([*_Differentiate.apply(record, solution, *tensors, *sources), *solution[4:]])
 
 
 class _Differentiate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, problem: Problem, result: Projection, x: Tensor, mask: Any, *sources: Tensor) -> Any:
-        ctx.problem = problem
+    def forward(ctx: Any, record: _Record, solution: Solution, *inputs: Tensor | None) -> Any:
+        ctx.record = record
         ctx.set_materialize_grads(False)
-        # The weights are saved so that autograd objects if they change before the backward pass. Buffers may change,
-        # as BatchNorm's do whenever the decoder runs in training mode, so their values are kept.
-        ctx.buffers = [(buffer, buffer.clone()) for buffer in problem.view.buffers if not buffer.requires_grad]
-        ctx.save_for_backward(mask, result.latents.clone(), result.status < Status.INVALID_INPUT, x, *sources)
-        return tuple(tensor.detach() for tensor in result[:4])
+        # The snapshot has the weights' values. They are saved so that autograd objects, as usual, if they change.
+        ctx.save_for_backward(solution.latents.clone(), solution.objective.clone(), solution.status.clone(), *inputs)
+        return tuple(tensor.detach() for tensor in solution[:4])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
-        mask, latents, solved, x, *sources = ctx.saved_tensors
+        latents, objective, status, *inputs = ctx.saved_tensors
+        count = len(ctx.record.layout.tensors())
+        batch, wanted = ctx.record.layout.with_tensors(inputs[:count]).map(Tensor.detach), ctx.needs_input_grad[2:]
         # Attention's fused kernels have no second derivative.
-        with torch.no_grad(), full_precision(x.device), sdpa_kernel(SDPBackend.MATH):
-            problem = _as_it_was(ctx.problem, ctx.buffers, latents)
-            gradients = _pull_back_rows(problem, x, mask, latents, solved, Upstream(*upstream), ctx.needs_input_grad[2])
+        with torch.no_grad(), without_autocast(latents.device), sdpa_kernel(SDPBackend.MATH):
+            answers = Answers(latents, objective, status)
+            gradients = _backward(ctx.record, batch, wanted[:count], answers, Upstream(*upstream))
         if torch.is_grad_enabled():  # create_graph=True
-            zero = _NoSecondDerivative.apply(x, *sources, *(grad for grad in upstream if grad is not None))
+            zero = _NoSecondDerivative.apply(*(tensor for tensor in (*inputs, *upstream) if tensor is not None))
             gradients = [None if gradient is None else gradient + zero for gradient in gradients]
-        return None, None, gradients[0], None, *gradients[1:]
+        return None, None, *gradients
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -65,28 +80,102 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError("ManifoldProjection has no second derivatives: its gradient cannot be differentiated")
 
 
-def _as_it_was(problem: Problem, buffers: list[tuple[Tensor, Tensor]], like: Tensor) -> Problem:
-    changed = {id(buffer): before for buffer, before in buffers if not same_contents(buffer, before)}
-    if not changed:
-        return problem
-    flat = problem.view.flat
-    with torch.enable_grad():
-        return replace(problem, view=DecoderView(flat.module, tuple(flat.latent_shape), like, changed))
+class _Totals:
+    """The gradients for the batch's tensors and for the sources, summed over blocks of rows."""
+
+    def __init__(self, batch: Batch, wanted: Sequence[bool], sources: int) -> None:
+        self.batch = batch
+        pairs = zip(batch.tensors(), wanted, strict=True)
+        self.for_batch = [torch.zeros_like(tensor) if tensor is not None and want else None for tensor, want in pairs]
+        self.for_sources: list[Tensor | None] = [None] * sources
+
+    def select(self, rows: Tensor) -> tuple[Batch, list[Tensor]]:
+        """These rows, and those of their tensors that need a gradient, as leaves."""
+        pairs = zip(self.batch.select(rows).tensors(), self.for_batch, strict=True)
+        tensors = [t if t is None or total is None else t.detach().requires_grad_() for t, total in pairs]
+        return self.batch.with_tensors(tensors), [t for t in tensors if t is not None and t.requires_grad]
+
+    def add(self, rows: Tensor, gradients: Sequence[Tensor | None], owners: Sequence[int]) -> None:
+        """`gradients` are for the leaves from `select`, and then one for the source at each of `owners`."""
+        totals = [total for total in self.for_batch if total is not None]
+        for total, gradient in zip(totals, gradients, strict=False):
+            if gradient is not None and self.batch.is_shared(total):
+                total += gradient
+            elif gradient is not None:
+                total[rows] += gradient
+        for owner, gradient in zip(owners, gradients[len(totals) :], strict=True):
+            self.for_sources[owner] = add(self.for_sources[owner], gradient)
 
 
-def _pull_back_rows(
-    problem: Problem, x: Tensor, mask: Tensor | None, latents: Tensor, solved: Tensor, upstream: Upstream, wants_x: bool
+def _backward(
+    record: _Record, batch: Batch, wanted: Sequence[bool], answers: Answers, upstream: Upstream
 ) -> list[Tensor | None]:
-    """The gradients for x and then for each of the weights, a block of rows at a time."""
-    for_x = x.new_zeros(x.shape) if wants_x else None
-    for_weights: list[Tensor | None] = [None] * len(problem.weights)
-    rows = solved.nonzero()[:, 0]  # Failed rows are left out, so their NaN reaches nothing.
-    size = problem.block_rows(latents[rows[0]], x[0].numel()) if len(rows) > 8 else 8
-    for block in rows.split(size) if len(rows) else ():
-        targets = observed_only(x[block], None if mask is None else mask[block], latents.dtype)
-        arriving = Upstream(*(None if grad is None else grad[block].to(latents.dtype) for grad in upstream))
-        for_targets, *parts = pull_back(problem, targets, latents[block], arriving)
-        if for_x is not None and for_targets is not None:
-            for_x[block] = for_targets.view(-1, *x.shape[1:]).to(x.dtype)
-        for_weights = list(map(add, for_weights, parts))
-    return [for_x, *for_weights]
+    """The gradients for the batch's tensors, and then for the sources."""
+    planner, totals = record.planner, _Totals(batch, wanted, sum(record.is_source))
+    rows = (~has_failed(answers.status)).nonzero()[:, 0]  # Failed rows are left out, so their NaN reaches nothing.
+    if record.identity and upstream.points is not None:
+        if totals.for_batch[0] is not None:
+            totals.for_batch[0][rows] = upstream.points.masked_fill(batch.targets.isnan(), 0)[rows]
+        upstream = upstream._replace(points=None)
+    if not len(rows) or all(gradient is None for gradient in upstream):
+        return [*totals.for_batch, *totals.for_sources]
+
+    problem, leaves, owners = _problem_as_it_was(record, batch)
+    answers, implicit = Answers(*(tensor[rows] for tensor in answers)), not is_stationary(problem, batch, upstream)
+    everywhere = torch.ones_like(rows, dtype=torch.bool)
+    minima = Minima(problem, 1.0, answers.latents, everywhere, everywhere)
+    if implicit or problem.loss == L1():
+        solved = batch if len(rows) == len(batch.targets) else batch.select(rows)
+        minima = finish(planner, record.request, problem, solved, answers)
+
+    layers, trusted = None if record.request.own_operator else planner.layers, minima.returned.clone()
+    size = _block_rows(planner, batch, layers is not None)
+    for block in (slice(first, first + size) for first in range(0, len(rows), size)):
+        part, inputs = totals.select(rows[block])
+        arriving = Upstream(*(None if gradient is None else gradient[rows[block]] for gradient in upstream))
+        at = minima.latents[block], minima.reached[block], planner.space.bounds
+        found, solvable = pull_back(Block(minima.problem, minima.gain, layers, part, *at), arriving, inputs + leaves)
+        totals.add(rows[block], found, owners)
+        trusted[block] &= solvable
+    if implicit and (doubtful := int((~trusted).sum())):
+        warnings.warn(
+            f"{doubtful:,} of {len(rows):,} projected points are not at a minimum with a usable Hessian. Each got the "
+            "implicit gradient at the minimum that the solver reaches from it, or none if there is no such. Give the "
+            "solver more evaluations, or add a prior.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return [*totals.for_batch, *totals.for_sources]
+
+
+def _problem_as_it_was(record: _Record, batch: Batch) -> tuple[Problem, list[Tensor], list[int]]:
+    """The problem on the snapshot, the tensors to differentiate it by, and the source that each one stands for."""
+    planner, inspection = record.planner, record.inspection
+    if planner.frozen:
+        return inspection.problem, [], []
+    pairs = zip(planner.snapshot.tensors, record.is_source, strict=True)
+    copies = [tensor.detach().requires_grad_(is_source) for tensor, is_source in pairs]
+    leaves = [copy for copy in copies if copy.requires_grad]
+    owners = list(range(len(leaves)))
+    if inspection.fingerprint:
+        return rebind(inspection, copies), leaves, owners
+    # A closure's variables may have been bound to other tensors since, as in a loop.
+    now = inspect_again(inspection, batch.targets.reshape(-1, *batch.shape))
+    problem = rebind(now, copies) if [t.shape for t in now.tensors] == [t.shape for t in copies] else None
+    if problem is None or not agree(now.probe.predict(problem), inspection.predictions, rounding=1e-5):
+        raise RuntimeError("the decoder or the operator has changed between the projection and its backward pass")
+    # TorchScript and custom autograd functions reach the original, whatever was put in its place.
+    for owner, original in enumerate(t for t, source in zip(now.tensors, record.is_source, strict=True) if source):
+        if original.requires_grad:
+            leaves.append(original)
+            owners.append(owner)
+    return problem, leaves, owners
+
+
+def _block_rows(planner: Planner, batch: Batch, has_layers: bool) -> int:
+    """As many rows as fit in memory with their graphs, which are three times the solver's, and their Jacobians."""
+    if len(batch.targets) <= 2:
+        return 2
+    dim = min(planner.space.dim, DIRECT_LIMIT)
+    cells = dim * max(dim, 0 if has_layers else batch.targets.shape[1])
+    return max(1, min(planner.autograd.rows_per_pass // 3, 2**21 // cells))

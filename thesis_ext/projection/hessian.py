@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from thesis_ext._ops.mlp import Dense
-from thesis_ext.projection.engines import residuals
-from thesis_ext.projection.reference import ACTIVATIONS
+from thesis_ext.projection.program import ACTIVATIONS
 
 DIRECT_LIMIT = 64  # Wider latents use conjugate gradients, and never form the Hessian.
 _BLOCK_CELLS = 2**19  # Tangents of this many cells stay in a CPU's cache.
+_SADDLE = -0.05  # Below this eigenvalue of a Hessian with a unit diagonal, the point is no minimum.
+_SOLVED = 1e-2  # The largest residual of conjugate gradients, relative to the first, that counts as a solution.
 
 
 class Hessians(NamedTuple):
-    """Hessians of ½‖x − f(t)‖², (rows, dim, dim), as the sum of two parts."""
+    """(rows, dim, dim), as the sum of two parts."""
 
-    products: Tensor  # Those of the output's Jacobian, from `gram`.
-    bending: Tensor  # The rest, which is only as accurate as the decoder's dtype.
+    gauss_newton: Tensor  # In float64, from `gram`.
+    second_order: Tensor  # The rest, which is only as accurate as the decoder's dtype.
 
 
 def gram(tangents: Tensor, weights: Tensor) -> Tensor:
@@ -28,73 +28,82 @@ def gram(tangents: Tensor, weights: Tensor) -> Tensor:
     return (tangents * weights[:, None]) @ tangents.mT
 
 
-def mlp_hessians(layers: Sequence[Dense], latents: Tensor, targets: Tensor) -> Hessians:
+def mlp_hessians(layers: Sequence[Dense], latents: Tensor, loss_slopes: Tensor, loss_curvatures: Tensor) -> Hessians:
     """The exact Hessians, from one backward pass and one pass of `dim` tangents.
 
-    All curvature enters at the activations, so the Hessian is Σ Aᵀ diag(c) A over the layers, where A is the Jacobian
-    of a layer's pre-activations and c its second derivatives times the gradient that reaches it.
+    All curvature enters at the activations and the loss, so the Hessian is Σ Aᵀ diag(c) A over the layers, where A is
+    the Jacobian of a layer's pre-activations and c its second derivatives times the gradient that reaches it.
     """
-    slopes, bends, hidden = [], [], latents
-    for weight, bias, activation, parameter in layers:
+    slopes, seconds, hidden = [], [], latents
+    for layer in layers:
         with torch.enable_grad():
-            before = functional.linear(hidden, weight, bias).detach().requires_grad_()
-            after = ACTIVATIONS[activation](before, parameter)
+            before = (layer.multiply(hidden) + layer.bias).detach().requires_grad_()
+            after = ACTIVATIONS[layer.activation](before, layer.parameter)
             (slope,) = torch.autograd.grad(after.sum(), before, create_graph=True)
-            bend = torch.autograd.grad(slope.sum(), before, allow_unused=True)[0] if slope.requires_grad else None
+            second = torch.autograd.grad(slope.sum(), before, allow_unused=True)[0] if slope.requires_grad else None
         slopes.append(slope.detach())
-        bends.append(bend)
+        seconds.append(second)
         hidden = after.detach()
 
     curvatures: list[Tensor | None] = []
-    gradient = residuals(hidden, targets)
+    gradient = loss_slopes
     for index in reversed(range(len(layers))):
-        bend = bends[index]
-        curvatures.insert(0, None if bend is None else bend * gradient)
+        second = seconds[index]
+        curvatures.insert(0, None if second is None else second * gradient)
         if index:
-            gradient = (gradient * slopes[index]) @ layers[index].weight
-    gauss_newton = slopes[-1].square() * ~targets.isnan()
-    last = gauss_newton if curvatures[-1] is None else gauss_newton + curvatures[-1]
+            gradient = layers[index].multiply_transposed(gradient * slopes[index])
+    last = slopes[-1].square() * loss_curvatures + (0 if curvatures[-1] is None else curvatures[-1])
     curvatures[-1] = None
 
     rows, dim = latents.shape
-    products, bending = [], latents.new_zeros(rows, dim, dim)
+    products, second_order = [], latents.new_zeros(rows, dim, dim)
+    first_tangents = layers[0].multiply(torch.ones_like(latents[0]).diag())
     size = max(1, _BLOCK_CELLS // (dim * max(len(layer.bias) for layer in layers))) if latents.is_cpu else rows
     for first in range(0, rows, size):
         block = slice(first, first + size)
-        tangents = layers[0].weight.T.contiguous().expand(len(bending[block]), -1, -1)
+        tangents = first_tangents.expand(len(second_order[block]), -1, -1)
         for index, curvature in enumerate(curvatures):
             if index:
-                tangents = functional.linear(tangents * slopes[index - 1][block, None], layers[index].weight)
+                tangents = layers[index].multiply(tangents * slopes[index - 1][block, None])
             if curvature is not None:
-                bending[block].baddbmm_(tangents * curvature[block, None], tangents.mT)
+                second_order[block].baddbmm_(tangents * curvature[block, None], tangents.mT)
         products.append(gram(tangents, last[block]))
-    return Hessians(torch.cat(products), bending)
+    return Hessians(torch.cat(products), second_order)
 
 
-def solve_directly(hessians: Hessians, prior: float, right: Tensor, free: Tensor) -> Tensor:
-    """(H + prior·I)⁺ right over the `free` coordinates, and zero elsewhere."""
-    products, eps = hessians.products, torch.finfo(right.dtype).eps
-    bending, free, vectors = (t.to(products.device).double() for t in (hessians.bending, free, right))
-    total = (products + bending + (prior * free).diag_embed()).nan_to_num(0.0, 0.0, 0.0)
+def solve_directly(hessians: Hessians, right: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+    """H⁺ right over the `free` coordinates and zero elsewhere, and for each row whether H is that of a minimum."""
+    gauss_newton, eps = hessians.gauss_newton, torch.finfo(right.dtype).eps
+    second_order, free, vectors = (t.to(gauss_newton.device).double() for t in (hessians.second_order, free, right))
+    total = gauss_newton + second_order
+    solved = total.isfinite().flatten(1).all(1) & vectors.isfinite().all(1)
+    total = total.where(solved[:, None, None], 0)
     # With a unit diagonal, what counts as singular does not depend on the latent's units.
     diagonal = total.diagonal(dim1=1, dim2=2).abs()
     units = free * diagonal.rsqrt().where(diagonal > eps**2 * diagonal.amax(1, keepdim=True), 0)
     balance = units[:, None] * units[:, :, None]
-    values, axes = torch.linalg.eigh(total * balance)
-    # Negative curvature goes too: a minimum has none, so it is a flat direction that inexact convergence tilted.
-    noise = max((30 * eps) ** 2, 1e-14) * values[:, -1] + 30 * eps * torch.linalg.matrix_norm(bending * balance)
-    inverses = values.reciprocal().where(values > noise[:, None], 0)
-    along = inverses * torch.einsum("rij,ri->rj", axes, units * vectors)
-    return (units * torch.einsum("rij,rj->ri", axes, along)).to(right.dtype).to(right.device)
+    matrices, vectors = total * balance + (units == 0).double().diag_embed(), (units * vectors)[..., None]
+    size = torch.linalg.matrix_norm
+    noise = max((30 * eps) ** 2, 1e-14) * size(matrices) + 30 * eps * size(second_order.nan_to_num(0, 0, 0) * balance)
+
+    solution = torch.cholesky_solve(vectors, torch.linalg.cholesky_ex(matrices).L)
+    shifted = matrices - noise[:, None, None] * torch.ones_like(units[0]).diag()
+    if len(singular := torch.linalg.cholesky_ex(shifted).info.nonzero()[:, 0]):
+        # On the CPU, because cuSOLVER refuses large batches. Slightly negative curvature is a flat direction that
+        # inexact convergence tilted.
+        values, axes = (part.to(matrices.device) for part in torch.linalg.eigh(matrices[singular].cpu()))
+        inverses = values.reciprocal().where(values > noise[singular, None], 0)
+        solution[singular] = axes @ (inverses[..., None] * (axes.mT @ vectors[singular]))
+        solved[singular] &= values[:, 0] > _SADDLE
+    return (units * solution[..., 0]).to(right.dtype).to(right.device), solved.to(right.device)
 
 
-def solve_iteratively(multiply: Callable[[Tensor], Tensor], right: Tensor, free: Tensor) -> Tensor:
+def solve_iteratively(multiply: Callable[[Tensor], Tensor], right: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
     """The same by conjugate gradients. A row stops when it is solved, or meets a direction with no curvature."""
     eps = torch.finfo(right.dtype).eps
     solution, residual = torch.zeros_like(right), right * free
-    direction, squares = residual, residual.square().sum(1, keepdim=True)
-    enough, active = squares * (1000 * eps) ** 2, squares > 0
-    steepest = torch.zeros_like(squares)
+    direction, first = residual, residual.square().sum(1, keepdim=True)
+    squares, active, steepest = first, first > 0, torch.zeros_like(first)
     for _ in range(min(4 * right.shape[1], 1000)):
         if not active.any():
             break
@@ -105,6 +114,6 @@ def solve_iteratively(multiply: Callable[[Tensor], Tensor], right: Tensor, free:
         step = (squares / curvature).where(active, 0)
         solution, residual = solution + step * direction, residual - step * product
         previous, squares = squares, residual.square().sum(1, keepdim=True)
-        active = active & (squares > enough)
+        active = active & (squares > first * (1000 * eps) ** 2)
         direction = (residual + squares / previous * direction).where(active, 0)
-    return solution
+    return solution, (squares <= first * _SOLVED**2)[:, 0]

@@ -1,20 +1,19 @@
 """Gradients of a projection, from its answer alone: no solver step is differentiated or stored.
 
-At a minimum t of F = ½‖x − f(t)‖² + ½·prior·‖t‖², the gradient ∇F is zero. So a loss L(t, x, θ) has the total
-derivative ∂L − wᵀ ∂∇F with H w = ∂L/∂t (the implicit function theorem), and F itself just ∂F (Danskin's theorem).
+At a minimum t of the objective F, the gradient ∇F is zero. So a loss L(t, θ), where θ is anything that F or L reads,
+has the total derivative ∂L − wᵀ ∂∇F with H w = ∂L/∂t (the implicit function theorem), and F just ∂F (Danskin's).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from thesis_ext._ops.mlp import Dense
 from thesis_ext.projection import hessian
-from thesis_ext.projection.decoder_view import DecoderView
-from thesis_ext.projection.engines import residuals
-from thesis_ext.projection.folding import dense_layers
+from thesis_ext.projection.losses import L2, CellLoss
+from thesis_ext.projection.problem import Batch, Problem
 
 
 class Upstream(NamedTuple):
@@ -26,67 +25,68 @@ class Upstream(NamedTuple):
     objective: Tensor | None
 
 
-@dataclass(frozen=True)
-class Problem:
-    view: DecoderView
-    weights: Sequence[Tensor]  # The view's tensors that need a gradient.
-    bounds: Tensor | None
-    prior: float
-    identity: bool  # Whether the gradient of `points` goes straight to x.
+class Block(NamedTuple):
+    """A block of solved rows."""
 
-    def block_rows(self, latent: Tensor, outputs: int) -> int:
-        """As many rows as fit in memory with their graphs, which are three times the solver's, and their Jacobians."""
-        dim = min(len(latent), hessian.DIRECT_LIMIT)
-        cells = dim * max(dim, 0 if self.view.trace else outputs)
-        return max(1, min(self.view.flat.rows_per_pass(latent) // 3, 2**21 // cells))
+    problem: Problem
+    gain: float  # Multiplies the loss.
+    layers: Sequence[Dense] | None  # The problem as an MLP, whose Hessians are quicker to find than autograd's.
+    batch: Batch
+    latents: Tensor
+    reached: Tensor  # (rows,): False where the latent is no minimum, and is held fixed.
+    bounds: Tensor | None
 
 
 def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
 
 
-def pull_back(problem: Problem, targets: Tensor, latents: Tensor, upstream: Upstream) -> list[Tensor | None]:
-    """The gradients for the targets and then for each of the weights, from one block of solved rows."""
-    passed_on, nothing = None, [None] * len(problem.weights)
-    if problem.identity and upstream.points is not None:
-        passed_on, upstream = upstream.points.masked_fill(targets.isnan(), 0), upstream._replace(points=None)
-    if all(grad is None for grad in upstream):
-        return [passed_on, *nothing]
+def is_stationary(problem: Problem, batch: Batch, upstream: Upstream) -> bool:
+    """Whether the results that are used stay as they are, to first order, when the latent moves."""
+    minimises_distance = problem.loss == L2() and batch.weight is None and batch.prior is None
+    return upstream.points is None and upstream.latents is None and (upstream.distance is None or minimises_distance)
 
-    # Distance alone is stationary at the answer only if there is no prior.
-    moves = upstream.points is not None or upstream.latents is not None
-    implicit = moves or (problem.prior > 0 and upstream.distance is not None)
+
+def pull_back(block: Block, upstream: Upstream, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], Tensor]:
+    """The gradients for `inputs`, and for each row whether its Hessian could be solved."""
+    problem, batch = block.problem, block.batch
+    implicit, solvable = not is_stationary(problem, batch, upstream), block.reached
     with torch.enable_grad():
-        points = problem.view.flat(latents.requires_grad_(implicit))
-    residual = residuals(points, targets)
-    by_distance = by_objective = None
-    if upstream.distance is not None:
-        distance = residual.norm(dim=1, keepdim=True)
-        by_distance = residual * (upstream.distance[:, None] / distance).where(distance > 0, 0)
+        latents = block.latents.detach().requires_grad_(implicit)
+        points = problem.decode(latents, batch.context)
+        predictions = problem.measure(points, batch.operator)
+        objective = block.gain * problem.misfit(predictions, batch) + batch.penalty(latents)
+        distance = None if upstream.distance is None else batch.residuals(predictions).norm(dim=1)
+        results = zip((points.reshape(len(latents), -1), latents, distance), upstream, strict=False)
+        pairs = [(result, seed) for result, seed in results if result is not None and seed is not None]
+        if implicit:
+            (right,) = _grad([result for result, _ in pairs], [latents], [seed for _, seed in pairs])
+            (slope,) = _grad([objective], [latents], [torch.ones_like(objective)], create_graph=True)
+            with torch.no_grad():
+                adjoint, solvable = _solve(block, latents, predictions, slope, right)
+            solvable = solvable & block.reached
+            pairs.append((slope, -adjoint.where(solvable[:, None], 0)))
     if upstream.objective is not None:
-        by_objective = 2 * upstream.objective[:, None] * residual
-    for_residual = add(by_distance, by_objective)
-
-    outputs, seeds = [], []
-    if implicit:
-        local = _Linearisation(problem, targets, latents, points, residual)
-        adjoint = local.solve(add(upstream.points, by_distance if problem.prior else None), upstream.latents)
-        # The slope, Jᵀ residual, depends on x and θ through the residual, and on θ through J.
-        for_residual = add(for_residual, -local.push_forward(adjoint))
-        outputs, seeds = [local.slope], [-adjoint]
-
-    assert for_residual is not None
-    for_targets = add(passed_on, -for_residual)
-    if not problem.weights or not points.requires_grad:
-        return [for_targets, *nothing]
-    for_points = for_residual if upstream.points is None else for_residual + upstream.points
-    parts = torch.autograd.grad([points, *outputs], problem.weights, [for_points, *seeds], allow_unused=True)
-    return [for_targets, *parts]
+        pairs.append((objective, upstream.objective))
+    pairs = [(result, seed) for result, seed in pairs if result.requires_grad]
+    if not pairs or not inputs:
+        return [None] * len(inputs), solvable
+    return _grad([result for result, _ in pairs], inputs, [seed for _, seed in pairs], last=True), solvable
 
 
-def _grad(output: Tensor, inputs: Sequence[Tensor], seed: Tensor, create_graph: bool = False) -> Sequence[Tensor]:
+def _grad(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    create_graph: bool = False,
+    last: bool = False,
+) -> Sequence[Tensor]:
+    if not any(output.requires_grad for output in outputs):
+        return [torch.zeros_like(tensor) for tensor in inputs]
     try:
-        return torch.autograd.grad(output, inputs, seed, True, create_graph, materialize_grads=True)
+        return torch.autograd.grad(
+            outputs, inputs, seeds, not last, create_graph, allow_unused=True, materialize_grads=not last
+        )
     except RuntimeError as error:
         if "not implemented" not in str(error):
             raise
@@ -96,44 +96,34 @@ def _grad(output: Tensor, inputs: Sequence[Tensor], seed: Tensor, create_graph: 
         ) from error
 
 
-class _Linearisation:
-    """Products with the decoder's Jacobian J and the objective's Hessian H at the answer."""
+def _solve(block: Block, latents: Tensor, predictions: Tensor, slope: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """H⁺ right, with the coordinates that rest on a bound held fixed; and whether that worked."""
+    batch, loss, bounds = block.batch, block.problem.loss, block.bounds
+    free = torch.ones_like(latents).bool() if bounds is None else (latents > bounds[0]) & (latents < bounds[1])
 
-    def __init__(self, problem: Problem, targets: Tensor, latents: Tensor, points: Tensor, residual: Tensor) -> None:
-        self.problem, self.targets, self.latents, self.points = problem, targets, latents, points
-        self.residual = residual.detach().requires_grad_()
+    def multiply(vector: Tensor) -> Tensor:
+        return _grad([slope], [latents], [vector])[0]
+
+    if latents.shape[1] > hessian.DIRECT_LIMIT:
+        return hessian.solve_iteratively(multiply, right, free)
+    axes = [axis.expand_as(latents) for axis in torch.ones_like(latents[0]).diag()]
+    if not isinstance(loss, CellLoss):
+        whole = torch.stack([multiply(axis) for axis in axes], dim=1)
+        return hessian.solve_directly(hessian.Hessians(torch.zeros_like(whole).cpu().double(), whole), right, free)
+
+    residuals = batch.residuals(predictions)
+    slopes = block.gain * batch.weigh(loss.slope(residuals))
+    curvatures = block.gain * batch.weigh(loss.curvature(residuals)).masked_fill(batch.targets.isnan(), 0)
+    if block.layers is not None:
+        parts = hessian.mlp_hessians(block.layers, latents.detach(), slopes, curvatures)
+    else:
+        # Jᵀ slopes is linear in the slopes, so differentiating it gives a column of J and one of the second-order part.
+        slopes = slopes.reshape(predictions.shape).requires_grad_()
         with torch.enable_grad():
-            (self.slope,) = _grad(points, [latents], self.residual, create_graph=True)
-
-    def push_forward(self, vector: Tensor) -> Tensor:
-        """J vector, at the observed cells."""
-        return _grad(self.slope, [self.residual], vector)[0].masked_fill(self.targets.isnan(), 0)
-
-    def solve(self, for_points: Tensor | None, for_latents: Tensor | None) -> Tensor:
-        """H⁺ (Jᵀ for_points + for_latents), with the coordinates that rest on a bound held fixed."""
-        right = for_latents if for_points is None else add(self._pull(for_points), for_latents)
-        assert right is not None
-        latents, bounds = self.latents, self.problem.bounds
-        free = torch.ones_like(latents).bool() if bounds is None else (latents > bounds[0]) & (latents < bounds[1])
-        if latents.shape[1] > hessian.DIRECT_LIMIT:
-            return hessian.solve_iteratively(self._multiply, right, free)
-        return hessian.solve_directly(self._hessians(), self.problem.prior, right, free)
-
-    def _pull(self, vector: Tensor) -> Tensor:
-        return _grad(self.points, [self.latents], vector)[0]
-
-    def _bend_and_push(self, vector: Tensor) -> Sequence[Tensor]:
-        """The part of H vector that comes from the decoder's second derivatives, and J vector."""
-        return _grad(self.slope, [self.latents, self.residual], vector)
-
-    def _multiply(self, vector: Tensor) -> Tensor:
-        bending, tangent = self._bend_and_push(vector)
-        return bending + self._pull(tangent.masked_fill(self.targets.isnan(), 0)) + self.problem.prior * vector
-
-    def _hessians(self) -> hessian.Hessians:
-        if (trace := self.problem.view.trace) is not None:
-            return hessian.mlp_hessians(dense_layers(trace.operations), self.latents, self.targets)
-        axes = torch.ones_like(self.latents[0]).diag()
-        columns = [self._bend_and_push(axis.expand_as(self.latents)) for axis in axes]
-        bending, tangents = (torch.stack(parts, dim=1) for parts in zip(*columns, strict=True))
-        return hessian.Hessians(hessian.gram(tangents, ~self.targets.isnan()), bending)
+            pulled = _grad([predictions], [latents], [slopes], create_graph=True)
+        columns = [_grad(pulled, [latents, slopes], [axis]) for axis in axes]
+        second_order, tangents = (torch.stack(column, dim=1) for column in zip(*columns, strict=True))
+        parts = hessian.Hessians(hessian.gram(tangents.reshape(*second_order.shape[:2], -1), curvatures), second_order)
+    if batch.prior is not None:
+        parts.gauss_newton.diagonal(dim1=1, dim2=2).add_(2 * batch.prior.to(parts.gauss_newton.device))
+    return hessian.solve_directly(parts, right, free)

@@ -1,4 +1,4 @@
-"""Where a decoder's latents live, found from the decoder alone: their scale, a sample of them, and a metric.
+"""Where a decoder's latents live, found from the decoder alone: their scale, and a sample of them.
 
 Everything here uses only values of the decoder and a seeded generator of its own.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 Decode = Callable[[Tensor], Tensor]
 
-_DENSE_METRIC_LIMIT = 512  # Wider latents get a scalar metric, and no scale per axis.
+MOST_PRECONDITIONED = 512  # Wider latents get no preconditioner, and no scale for each axis.
 _OCTAVES = 24  # Scales from 2⁻²⁴ to 2²⁴ are tried.
 _RAYS = 4
 _MOST_OUTPUTS = 2048
@@ -56,15 +56,15 @@ class Scale:
 
 def find_scale(decode: Decode, space: LatentSpace) -> Scale:
     """The range of latent scales over which the decoder does something new."""
-    decode = _thinned(decode, space)
+    decode = thinned(decode, space)
     scale = _climb(decode, space, torch.ones_like(space.centre()[0]))
-    if not 1 < space.dim <= _DENSE_METRIC_LIMIT:
+    if not 1 < space.dim <= MOST_PRECONDITIONED:
         return scale
     # Axes whose gain is far from the typical one are in other units. Those with no effect are left alone.
     points, steps = space.centre(), scale.axes * scale.low / 8
-    gains = _jacobian(decode, space, points, steps)[0].norm(dim=1)
+    gains = jacobian(decode, space, points, steps)[0].norm(dim=1)
     ratios = gains[gains > 0].median() / gains
-    axes = (ratios / ratios.clamp(1 / 4, 4)).nan_to_num(1.0, posinf=1.0)
+    axes = ratios.where((ratios < 1 / 4) | (ratios > 4), 1.0)
     axes = axes.where(axes < 1e4, 1.0)
     return scale if bool((axes == 1).all()) else _climb(decode, space, axes)
 
@@ -112,52 +112,28 @@ def sample_latents(space: LatentSpace, scale: Scale, count: int) -> Tensor:
     if space.bounds is not None:
         lower, upper = space.bounds
         inside = lower + (upper - lower) * space.uniform(count, space.dim, generator)
+        # A positive range may span decades, as a physical constant's does, so half are uniform in the logarithm.
+        by_ratio = lower * (upper / lower) ** ((inside - lower) / (upper - lower))
+        half = (torch.arange(count, device=space.device) % 8 >= 4)[:, None]
+        inside = by_ratio.where(half & (lower > 0) & by_ratio.isfinite(), inside)
         fourth = (torch.arange(count, device=space.device) % 4 == 3)[:, None]
         latents = inside.where(inside.isfinite() & (fourth | (latents != space.confine(latents))), latents)
     return space.confine(latents)
 
 
-def find_metric(decode: Decode, space: LatentSpace, typical: Tensor, spread: Tensor, prior: float) -> Tensor:
-    """The inverse of the mean Gauss–Newton matrix at some `typical` latents, whose axes have the given `spread`.
-
-    Starting L-BFGS from it is what removes the learning rate. A matrix for each point would cost dim / 2 evaluations,
-    and saves about two.
-    """
-    decode, typical = _thinned(decode, space), typical[: max(4, 128 // space.dim)]
-    if space.dim > _DENSE_METRIC_LIMIT:
-        moved = space.confine(typical + spread / 16 * space.normal(len(typical), space.generator()))
-        gain = (decode(moved) - decode(typical)).norm(dim=1) / (moved - typical).norm(dim=1)
-        return (1 / (gain.nanmedian().square() + prior)).nan_to_num(1.0, posinf=1.0)
-    # The work is done in units of the spread, where the entries are of similar size.
-    jacobians = _jacobian(decode, space, typical, spread / 16).to("cpu", torch.float64)
-    products = (jacobians @ jacobians.mT).nan_to_num(0.0, 0.0, 0.0)
-    spread = spread.to("cpu", torch.float64)
-    traces = products.diagonal(dim1=1, dim2=2).sum(1)
-    live = traces > 0
-    if not live.any():
-        return spread.square().diag().to(space.device, space.dtype)
-    shapes = products[live] / traces[live, None, None]
-    mean = shapes.mean(0) * traces[live].median() * 16**2
-    # The more the samples disagree, the less their mean is trusted in its weak directions.
-    doubt = (shapes.var(0, correction=0).sum() / shapes.square().mean(0).sum() / 50).clamp(1e-5, 1e-2)
-    damping = doubt * (mean.diagonal() + 1e-3 * mean.diagonal().mean()) + prior * spread.square()
-    inverse = torch.linalg.inv(mean + damping.diag()) * spread * spread[:, None]
-    return ((inverse + inverse.T) / 2).to(space.device, space.dtype).contiguous()
-
-
-def find_balance(decode: Decode, typical: Tensor) -> Tensor | None:
-    """Weights that shrink the widest outputs to the level of the rest, or None if none is ten times that level.
+def find_balance(typical: Tensor, dim: int) -> Tensor | None:
+    """Gains that shrink the widest `typical` outputs to the level of the rest; None if none is ten times that level.
 
     The level is that of the narrowest among the outputs, three for each latent dimension, that vary most.
     """
-    deviations = decode(typical).std(0).nan_to_num(0.0, 0.0)
-    widest = deviations[deviations > 0].sort(descending=True).values[: 3 * typical.shape[1]]
+    deviations = typical.std(0).nan_to_num(0.0, 0.0)
+    widest = deviations[deviations > 0].sort(descending=True).values[: 3 * dim]
     if len(widest) == 0 or widest[0] < 10 * widest[-1]:
         return None
     return widest[-1] / deviations.clamp(min=widest[-1])
 
 
-def _thinned(decode: Decode, space: LatentSpace) -> Decode:
+def thinned(decode: Decode, space: LatentSpace) -> Decode:
     """`decode` on a fair sample of wide outputs, scaled to keep distances, so that memory does not grow with them."""
     outputs = decode(space.centre()).shape[1]
     if outputs <= _MOST_OUTPUTS:
@@ -167,7 +143,7 @@ def _thinned(decode: Decode, space: LatentSpace) -> Decode:
     return lambda latents: torch.cat([gain * decode(block)[:, kept] for block in latents.split(rows)])
 
 
-def _jacobian(decode: Decode, space: LatentSpace, latents: Tensor, steps: Tensor) -> Tensor:
+def jacobian(decode: Decode, space: LatentSpace, latents: Tensor, steps: Tensor) -> Tensor:
     """(rows, dim, outputs): the change of output for a step along each axis, taken backwards next to an upper bound."""
     steps = steps.expand_as(latents)
     if space.bounds is not None:

@@ -1,39 +1,55 @@
 """The projection layer."""
 
-import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from thesis_ext.projection import arguments
+from thesis_ext._checks import whole_number
+from thesis_ext._ops import cuda
+from thesis_ext.projection import options
 from thesis_ext.projection.anchors import MAX_STARTS
-from thesis_ext.projection.cache import Cache
-from thesis_ext.projection.decoder_view import DecoderView, full_precision
-from thesis_ext.projection.gradients import attach_gradients
-from thesis_ext.projection.manifold import Manifold
-from thesis_ext.projection.projector import Projector
+from thesis_ext.projection.arguments import Arguments, inspect_for
+from thesis_ext.projection.call import Projector, full_precision, project
+from thesis_ext.projection.decoder import Inspection, MissingContextError, inspect_problem
+from thesis_ext.projection.losses import CellLoss, resolve_loss
+from thesis_ext.projection.plan import NOT_WARM, Planner, find_obstacle
+from thesis_ext.projection.problem import Problem
+from thesis_ext.projection.program import dense_layers
 from thesis_ext.projection.result import Projection
 from thesis_ext.projection.settings import Settings
-from thesis_ext.projection.solvers import QuasiNewtonSolver, Solver, require_count, require_non_negative
+from thesis_ext.projection.snapshot import Snapshot
+from thesis_ext.projection.solvers import QuasiNewtonSolver, Solver
+
+if TYPE_CHECKING:
+    from thesis_ext.projection.frozen import FrozenProjection
+
+_DEFAULTS = {"loss": "l2", "starts": None, "bounds": None, "prior": None, "gradient": "implicit", "seed": 0}
 
 
-class ManifoldProjection(nn.Module):
-    """Maps each point x to the nearest point f(t) on a decoder's manifold, by minimising ‖x − f(t)‖² + prior·‖t‖².
+class ManifoldProjection(Projector):
+    """For each point x, finds the latent t with which a decoder f fits it best, and returns f(t).
 
-    The decoder is used as it would run in eval mode, and is never changed. A float32 MLP runs in fused native kernels;
-    any other module runs the same solver through autograd. The layer's repr says which, and why.
+    It minimises Σ weight·loss(A f(t) − x) + Σ prior·(t − prior_mean)² over the observed cells. The decoder is used as
+    it would run in eval mode, and is never changed. A float32 MLP runs in fused native kernels; anything else runs the
+    same solver through autograd. The layer's repr says which, and why.
 
     Args:
-        decoder: A module from (batch, *latent_shape) to (batch, *output_shape). It becomes a submodule.
+        decoder: A module or any function from (batch, *latent_shape) to (batch, *output_shape), called as
+            `decoder(t, *context)`. A module becomes a submodule.
         latent_shape: The shape of one latent. Inferred from `anchors`, or when the decoder begins with a Linear.
+        loss: "l2" for r², "l1" for |r|, `Huber(delta)`, or a function of (prediction, x) that gives one value for each
+            row or for each cell.
+        operator: The A of all rows: a matrix (measurements, outputs), or a function of a batch of points. x then holds
+            measurements.
         solver: `QuasiNewtonSolver()` by default, or an `AdamSolver`.
         anchors: (count, *latent_shape) latents to start from, such as training codes. By default a seeded sample at the
             decoder's own latent scale; for `AdamSolver`, a seeded draw from N(0, I).
         starts: Starts tried for each point, of which the best is kept. None lets the solver choose.
         bounds: (low, high) on the latent: numbers, arrays shaped like a latent, or None for an open end.
-        prior: The weight of ‖t‖².
+        prior: A number, or an array shaped like a latent. None is 0, except that the layer chooses a prior for a row
+            with too few observations to determine its latent.
         gradient: How `points` is differentiated: "implicit", exactly, or "identity", as if it were x (BPDA).
         seed: Seeds the anchors. Torch's global generator is never used.
 
@@ -41,84 +57,59 @@ class ManifoldProjection(nn.Module):
     """
 
     anchors: Tensor | None
+    decoder: Any
 
     def __init__(
         self,
-        decoder: nn.Module,
+        decoder: Callable[..., Tensor],
         latent_shape: int | Sequence[int] | None = None,
         *,
+        loss: str | CellLoss | Callable[[Tensor, Tensor], Tensor] = "l2",
+        operator: Tensor | Callable[[Tensor], Tensor] | None = None,
         solver: Solver | None = None,
         anchors: Tensor | None = None,
         starts: int | None = None,
         bounds: tuple[Any, Any] | None = None,
-        prior: float = 0.0,
+        prior: Any = None,
         gradient: Literal["implicit", "identity"] = "implicit",
         seed: int = 0,
     ) -> None:
         super().__init__()
-        if not isinstance(decoder, nn.Module):
-            raise TypeError(f"expected the decoder to be an nn.Module, got {type(decoder).__name__}")
+        if not callable(decoder):
+            raise TypeError(f"expected the decoder to be a module or a function, got {type(decoder).__name__}")
         anchors = None if anchors is None else torch.as_tensor(anchors)
-        self.decoder = decoder
-        self.latent_shape = arguments.resolve_latent_shape(decoder, latent_shape, anchors)
+        self.decoder, self.loss, self.operator = decoder, loss, operator
+        self.latent_shape = options.resolve_latent_shape(decoder, latent_shape, anchors)
         self.solver = QuasiNewtonSolver() if solver is None else solver
         self.register_buffer(
-            "anchors", None if anchors is None else arguments.checked_anchors(anchors, self.latent_shape)
+            "anchors", None if anchors is None else options.checked_anchors(anchors, self.latent_shape)
         )
         self.starts, self.bounds, self.prior, self.gradient, self.seed = starts, bounds, prior, gradient, seed
-        self._settings()
-        self._cache = Cache()
-        self._view: DecoderView | None = None
+        self.problem(), self.settings()
+        self._forget()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The nearest points, in x's shape and dtype. See `solve`."""
-        return self.solve(x, mask).points
+    def freeze(self) -> "FrozenProjection":
+        """A layer with the same `forward` and `solve`, on a snapshot of the weights and the options.
 
-    def solve(self, x: Tensor, mask: Tensor | None = None, init: Tensor | None = None) -> Projection:
-        """Project x, and return the points with their latents, distances and statuses.
-
-        A point that holds an infinity or has nothing observed gets NaN and `Status.INVALID_INPUT`, and only it.
-
-        Args:
-            x: (..., *output_shape), in the decoder's dtype or in half precision. NaN means "not observed".
-            mask: Booleans that broadcast to x, True where observed.
-            init: (..., *latent_shape): one start for each point, in place of the anchors.
+        It does all its set-up now and never checks for changes, so its calls are quicker. It works under
+        `torch.compile(fullgraph=True)` and `torch.export`, and in a CUDA graph without a warm-up call. Gradients reach
+        its arguments, but not the weights.
         """
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._solve)(x, mask, init)
-        return self._solve(x, mask, init)
+        from thesis_ext.projection.frozen import FrozenProjection
 
-    def _solve(self, x: Tensor, mask: Tensor | None, init: Tensor | None) -> Projection:
-        x, settings = arguments.require_tensor("x", x), self._settings()
-        if torch.func.debug_unwrap(x) is not x:
-            raise RuntimeError("the layer does not support torch.func's transforms; use torch.autograd, and batches")
-        differentiable = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(differentiable), full_precision(x.device):
-            view = self._view
-            if view is None or not view.still_describes(self.decoder):
-                view = DecoderView(self.decoder, self.latent_shape, x)
-            arguments.check_dtype_and_device(x, view.dtype, view.device)
-            with torch.no_grad():
-                manifold = Manifold(view, self._cache, settings, self.anchors)
-            vars(self).update(_cache=manifold.cache, _view=view if view.lasts else None)
-            batch = arguments.batch_shape(x, manifold.output_shape)
-            count = math.prod(batch)
-            rows = x.reshape(count, *manifold.output_shape)
-            if mask is not None:
-                mask = arguments.checked_mask(mask, x).reshape(rows.shape)
-            if init is not None:
-                init = arguments.checked_init(init, batch, self.latent_shape, x.device)
-                init = init.reshape(count, math.prod(self.latent_shape))
-            with torch.no_grad():
-                projector = Projector(manifold, settings, self.anchors)
-                result = projector.project(rows.detach(), mask, init)
-            if differentiable:
-                result = attach_gradients(result, projector, rows, mask, self.gradient == "identity")
-            shapes = (x.shape, (*batch, *self.latent_shape), *[batch] * 4)
-            shaped = [t if t.shape == shape else t.reshape(shape) for t, shape in zip(result[:-1], shapes, strict=True)]
-            return Projection._make([*shaped, result.fused])
+        return FrozenProjection(self)
 
-    def _settings(self) -> Settings:
+    def problem(self) -> Problem:
+        """The functions, once checked."""
+        if not (self.operator is None or isinstance(self.operator, Tensor) or callable(self.operator)):
+            raise TypeError(
+                f"expected operator to be a torch.Tensor or a function, got {type(self.operator).__name__}; "
+                "use torch.as_tensor"
+            )
+        return Problem(self.decoder, self.latent_shape, self.operator, resolve_loss(self.loss))
+
+    def settings(self) -> Settings:
+        """The other options, once checked."""
         if not isinstance(self.solver, Solver):
             raise TypeError(f"expected solver to be a QuasiNewtonSolver or an AdamSolver, got {self.solver!r}")
         if self.gradient not in ("implicit", "identity"):
@@ -126,26 +117,85 @@ class ManifoldProjection(nn.Module):
         return Settings(
             self.latent_shape,
             self.solver,
-            None if self.starts is None else require_count("starts", self.starts, MAX_STARTS),
-            None if self.bounds is None else arguments.flat_bounds(self.bounds, self.latent_shape),
-            require_non_negative("prior", self.prior),
-            require_count("seed", self.seed, 2**64 - 1, 0),
+            None if self.starts is None else whole_number("starts", self.starts, 1, MAX_STARTS),
+            None if self.bounds is None else options.flat_bounds(self.bounds, self.latent_shape),
+            options.flat_prior(self.prior, self.latent_shape),
+            whole_number("seed", self.seed, 0, 2**64 - 1),
         )
+
+    def _solve(self, arguments: Arguments) -> Projection:
+        if torch.compiler.is_exporting() or torch._C._is_tracing():
+            raise RuntimeError(
+                "ManifoldProjection checks its weights at every call, which cannot be recorded; "
+                "export or trace layer.freeze() instead"
+            )
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._solve_eagerly)(arguments)
+        return self._solve_eagerly(arguments)
+
+    def _solve_eagerly(self, arguments: Arguments) -> Projection:
+        problem, settings, differentiable = self.problem(), self.settings(), torch.is_grad_enabled()
+        with full_precision(arguments.x, differentiable):
+            inspection = self._inspection
+            if inspection is None or arguments.context or not inspection.still_describes(problem):
+                inspection = inspect_for(problem, settings, arguments)
+            planner = self._planner_for(inspection, settings)
+            vars(self).update(_planner=planner, _inspection=inspection if inspection.fingerprint else None)
+            prior = planner.prior[None] if settings.has_prior else None
+            if isinstance(self.prior, Tensor) and self.prior.requires_grad:
+                prior = self.prior.to(planner.prior).expand(self.latent_shape).reshape(1, -1).contiguous()
+            return Projection(*project(planner, inspection, arguments, prior, self.gradient == "identity")[0])
+
+    def _planner_for(self, inspection: Inspection, settings: Settings) -> Planner:
+        planner, anchors, device = self._planner, self.anchors, inspection.predictions.device
+        if cuda.is_capturing(device):
+            if planner is None or not planner.snapshot.resembles(inspection, settings, anchors):
+                raise RuntimeError(NOT_WARM if inspection.operations else Planner.not_captured(inspection.obstacle))
+            self._captured[id(planner)] = planner
+            return planner
+        if planner is not None and planner.snapshot.matches(inspection, settings, anchors):
+            return planner
+        if planner is not None and cuda.is_gpu(planner.space.device):
+            cuda.runtime.finish_all(planner.space.device)  # Another stream may still be reading what is about to go.
+        with torch.no_grad():
+            return Planner(Snapshot(inspection, settings, anchors))
+
+    def _forget(self) -> None:
+        self._planner: Planner | None = None
+        self._inspection: Inspection | None = None
+        self._captured: dict[int, Planner] = {}  # CUDA graphs read their memory, so they last as long as the layer.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The functions may be modules, tensors or neither, and a tensor follows `.to()`."""
+        if name in ("decoder", "loss", "operator", "prior") and hasattr(self, name):
+            delattr(self, name)
+        if name in ("operator", "prior") and type(value) is Tensor:
+            self.register_buffer(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Anchors are learnt along with the weights, so any number of them loads."""
+        if isinstance(anchors := state_dict.get(f"{prefix}anchors"), Tensor) and anchors.shape[1:] == self.latent_shape:
+            like = next((t for t in (*self.buffers(), *self.parameters()) if t.is_floating_point()), anchors)
+            self.anchors = options.checked_anchors(anchors, self.latent_shape).to(like.device)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_planner": None, "_inspection": None, "_captured": {}}
 
     def extra_repr(self) -> str:
         try:
             with torch.inference_mode(False), torch.no_grad():
-                obstacle = DecoderView(self.decoder, self.latent_shape, torch.empty(0)).obstacle
+                inspection = inspect_problem(self.problem(), self.settings(), torch.empty(0))
+                obstacle = find_obstacle(
+                    inspection, dense_layers(inspection.operations) if inspection.operations else None
+                )
+        except MissingContextError:
+            obstacle = "it has a context"
         except Exception as error:  # Printing a broken model must still work.
             obstacle = str(error)
         path = "fused" if obstacle is None else f"autograd, because {obstacle}"
-        defaults = {"starts": None, "bounds": None, "prior": 0.0, "gradient": "implicit", "seed": 0}
-        changed = [
-            f"{name}={getattr(self, name)!r}"
-            for name, usual in defaults.items()
-            if repr(getattr(self, name)) != repr(usual)
-        ]
+        shown = {name: repr(getattr(self, name)) for name in _DEFAULTS if name not in self._modules}
+        changed = [f"{name}={text}" for name, text in shown.items() if text != repr(_DEFAULTS[name])]
         return ", ".join([f"latent_shape={self.latent_shape}", f"solver={self.solver}", *changed, f"path: {path}"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": Cache(), "_view": None}

@@ -1,32 +1,30 @@
-"""Algorithm 1 in plain PyTorch: the specification that tests check, and the peer that benchmarks time."""
+"""The kernels in plain PyTorch: the specification that tests check, and the peer that benchmarks time."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from thesis_ext._ops.mlp import Activation, Dense
+from thesis_ext._ops.mlp import Dense
+from thesis_ext.projection.program import ACTIVATIONS
 
 Decoder = Callable[[Tensor], Tensor]
 
-ACTIVATIONS: dict[Activation, Callable[[Tensor, float], Tensor]] = {
-    Activation.IDENTITY: lambda x, _: x,
-    Activation.LEAKY_RELU: functional.leaky_relu,
-    Activation.SIGMOID: lambda x, _: x.sigmoid(),
-    Activation.TANH: lambda x, _: x.tanh(),
-    Activation.SILU: lambda x, _: functional.silu(x),
-    Activation.GELU: lambda x, _: functional.gelu(x),
-    Activation.GELU_TANH: lambda x, _: functional.gelu(x, approximate="tanh"),
-    Activation.ELU: functional.elu,
-    Activation.SOFTPLUS: functional.softplus,
-}
-
 
 def decode_reference(layers: Sequence[Dense], latents: Tensor) -> Tensor:
-    for weight, bias, activation, parameter in layers:
-        latents = ACTIVATIONS[activation](functional.linear(latents, weight, bias), parameter)
+    for layer in layers:
+        latents = ACTIVATIONS[layer.activation](layer.multiply(latents) + layer.bias, layer.parameter)
     return latents
+
+
+def nearest_reference(
+    decoder: Decoder, anchors: Tensor, x: Tensor, groups: int = 1, weight: Tensor | float = 1.0, prior: float = 0.0
+) -> Tensor:
+    """(rows, groups, dim): for each row, the best anchor in each of `groups` equal runs of them."""
+    squares = (x[:, None] - decoder(anchors)).square() * torch.as_tensor(weight).to(x).expand_as(x)[:, None]
+    scores = (squares.nansum(2) + prior * anchors.square().sum(1)).unflatten(1, (groups, -1))
+    return anchors.unflatten(0, (groups, -1))[torch.arange(groups, device=x.device), scores.argmin(2)]
 
 
 def adam_reference(
@@ -65,3 +63,95 @@ def tuned_adam(
     with torch.no_grad():
         distances = (decoder(latents) - targets).flatten(1).square().where(~targets.flatten(1).isnan(), 0).sum(1).sqrt()
     return distances.view(len(x), restarts).amin(1)
+
+
+#: From a latent to the objective, its sensitivity to rounding (see csrc/core/solver.h) and its gradient.
+Evaluate = Callable[[Tensor], tuple[float, float, Tensor]]
+
+
+class QuasiNewtonReference:
+    """csrc/core/quasi_newton.h for one start, with the inverse Hessian as a matrix.
+
+    It takes the same steps, for an objective that is never negative and has a true gradient in every coordinate.
+    """
+
+    def __init__(
+        self, evaluate: Evaluate, preconditioner: Tensor, tolerance: float, bounds: tuple[float, float] | None = None
+    ) -> None:
+        self.evaluate, self.preconditioner, self.tolerance = evaluate, preconditioner, tolerance
+        self.low, self.high = bounds or (-math.inf, math.inf)
+        self.eps = torch.finfo(preconditioner.dtype).eps
+
+    def solve(self, start: Tensor, max_evaluations: int) -> tuple[Tensor, int, bool]:
+        """The answer, the evaluations spent, and whether it converged."""
+        self.latent = start.clamp(self.low, self.high)
+        self.value, self.sensitivity, self.gradient = self.evaluate(self.latent)
+        self.first_value, self.scale, self.own_scaling = self.value, 1.0, False
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+        self.least, self.most, last, challenged_value = 0.0, 2 * self.value, math.inf, math.inf
+        for spent in range(1, max_evaluations + 1):
+            if self.value == 0 or self.value <= self._floor():
+                return self.latent, spent, True
+            direction, enough = self._direction(), self._enough()
+            full = float(self.gradient @ direction)
+            decrease = min(max(full, self.least), self.most)
+            is_short = (full <= enough or decrease <= enough / 10) and self.least == 0 and last <= 4 * enough
+            if challenge := full <= 0 or is_short:  # The other scaling may see more to gain.
+                if self.value >= challenged_value - enough:
+                    return self.latent, spent, True
+                self.own_scaling, challenged_value = not self.own_scaling, self.value
+                direction = self._direction()
+                if (full := float(self.gradient @ direction)) <= 3 * enough:
+                    return self.latent, spent, True
+                decrease = min(full, self.value / 10)
+            if spent == max_evaluations:
+                break
+            length = decrease / full
+            if spent == 1:
+                length = max(length, 256 * self.eps / float((direction / self.latent).abs().sum()))
+            last = length * full
+            gain = self._try((self.latent - length * direction).clamp(self.low, self.high), last)
+            if challenge and gain <= 2 * self._enough():
+                return self.latent, spent + 1, True
+        return self.latent, max_evaluations, False
+
+    def _floor(self) -> float:
+        return (2 * self.eps * self.sensitivity) ** 2 / (self.value or 1.0)
+
+    def _enough(self) -> float:
+        tight = self.tolerance * min(1.0, (10 * self.value / (self.sensitivity or math.nan)) ** 2)
+        return 2 * (max(tight, min(self.tolerance, 1e-6)) * self.value + self._floor())
+
+    def _free(self) -> Tensor:
+        pushed_down, pushed_up = self.gradient >= 0, self.gradient <= 0
+        return ~(((self.latent <= self.low) & pushed_down) | ((self.latent >= self.high) & pushed_up))
+
+    def _direction(self) -> Tensor:
+        inverse = self.scale * self.preconditioner
+        if self.own_scaling:
+            inverse = (1 / sum((y * y / (s @ y) for s, y in self.pairs), self.gradient**2 / (2 * self.value))).diag()
+            for s, y in self.pairs[-1:]:
+                inverse = inverse * (s @ y) / (y @ inverse @ y)
+        for s, y in self.pairs:  # The BFGS update.
+            rest = torch.ones_like(s).diag() - s.outer(y) / (s @ y)
+            inverse = rest @ inverse @ rest.T + s.outer(s) / (s @ y)
+        return self._free() * (inverse @ (self._free() * self.gradient))
+
+    def _try(self, trial: Tensor, intended: float) -> float:
+        """Accept or reject the trial, and learn from it. Returns the best decrease predicted along its line."""
+        value, sensitivity, gradient = self.evaluate(trial)
+        s, y = trial - self.latent, self._free() * (gradient - self.gradient)
+        predicted, curvature = max(0.0, -float(self.gradient @ s)), float(s @ y)
+        resolved = abs(value - self.value) > 4 * self.eps * (self.value + self.sensitivity)
+        change = value - self.value if resolved else curvature / 2 - predicted
+        accepted, convex = change < -1e-4 * predicted and value <= self.first_value, curvature > 0.05 * predicted
+        if convex and change < max(4 * predicted, 0.03 * self.value):
+            self.scale = curvature / float(y @ self.preconditioner @ y)
+            self.pairs = [*self.pairs, (s, y)][-min(2 * len(s), 16) :]
+        self.least = 4 * predicted if accepted and not convex else 0.0
+        if accepted:
+            self.latent, self.value, self.sensitivity, self.gradient = trial, value, sensitivity, gradient
+            self.most = 2 * value
+        else:
+            self.most = intended * max(0.1, predicted / (2 * (change + predicted)) if change > 0 else 0.5)
+        return predicted**2 / curvature if curvature > 0 else predicted

@@ -1,28 +1,14 @@
 """The solvers' settings. Their steps are in csrc/core."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
+from thesis_ext._checks import non_negative, whole_number
+
 MAX_EVALUATIONS = 10_000_000
-
-
-def require_count(name: str, value: object, most: int, least: int = 1) -> int:
-    """Return `value` as an int, or say that it is not a whole number in the range."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise ValueError(f"expected {name} to be a whole number from {least} to {most:,}, got {value!r}")
-    return int(value)
-
-
-def require_non_negative(name: str, value: object) -> float:
-    """Return `value` as a float, or say that it is not a finite number of at least 0."""
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"expected {name} to be a finite number of at least 0, got {value!r}")
-    return float(value)
 
 
 @dataclass(frozen=True)
@@ -40,9 +26,9 @@ class QuasiNewtonSolver:
 
     def __post_init__(self) -> None:
         if self.tol is not None:
-            require_non_negative("tol", self.tol)
+            non_negative("tol", self.tol)
         if self.max_evaluations is not None:
-            require_count("max_evaluations", self.max_evaluations, MAX_EVALUATIONS)
+            whole_number("max_evaluations", self.max_evaluations, 1, MAX_EVALUATIONS)
 
     def limits(self, outputs: int, dtype: torch.dtype) -> tuple[int, float]:
         """The budget and the tolerance, with the defaults filled in."""
@@ -70,11 +56,11 @@ class AdamSolver:
         if not pairs:
             raise ValueError(f"expected stages such as [(100, 0.3)], pairs of steps and learning rate, got {stages!r}")
         valid = tuple(
-            (require_count("a stage's steps", steps, MAX_EVALUATIONS, 0), require_non_negative("a learning rate", rate))
+            (whole_number("a stage's steps", steps, 0, MAX_EVALUATIONS), non_negative("a learning rate", rate))
             for steps, rate in pairs
         )
         object.__setattr__(self, "stages", valid)
-        require_count("the steps in all", self.steps, MAX_EVALUATIONS, 0)
+        whole_number("the steps in all", self.steps, 0, MAX_EVALUATIONS)
 
     @classmethod
     def thesis(cls) -> "AdamSolver":

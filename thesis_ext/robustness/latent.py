@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from thesis_ext.projection import ManifoldProjection
-from thesis_ext.projection.arguments import flat_bounds
 from thesis_ext.projection.eval_view import EvalView
+from thesis_ext.projection.options import flat_bounds
+from thesis_ext.projection.problem import Batch
 from thesis_ext.robustness.ball import unit_rows
 from thesis_ext.robustness.defence import Attempt, Defence, margins
 
@@ -28,7 +29,7 @@ def find_projection(defence: Defence, rows: Tensor) -> ManifoldProjection | None
     """The projection that the defence's layer consists of, apart from reshaping; None if it is anything else."""
     modules = defence.layer.modules() if isinstance(defence.layer, nn.Module) else ()
     for module in modules:
-        if isinstance(module, ManifoldProjection):
+        if isinstance(module, ManifoldProjection) and module.operator is None:
             shape = _point_shape(module, rows)
             if math.prod(shape) == rows.shape[1] == math.prod(defence.output_shape):
                 alone = module(rows.reshape(-1, *shape)).reshape(rows.shape)
@@ -41,7 +42,11 @@ class LatentSearch:
     """Knows a pool of points on the manifold and their classes, from the layer's anchors or else from `examples`."""
 
     def __init__(self, defence: Defence, projection: ManifoldProjection, examples: Tensor, batch_size: int) -> None:
-        self.defence, self.projection, self.decoder = defence, projection, EvalView(projection.decoder).module
+        self.defence, self.projection, self.problem = defence, projection, projection.problem().map(EvalView())
+        self.point_shape, self.prior = (
+            _point_shape(projection, examples),
+            examples.new_tensor([projection.settings().prior or 0.0]),
+        )
         limits = flat_bounds(projection.bounds or (None, None), projection.latent_shape)
         self.low, self.high = (examples.new_tensor(limit) for limit in limits)
         count = max(256, min(_POOL_POINTS, _POOL_CELLS // examples.shape[1]))
@@ -83,14 +88,20 @@ class LatentSearch:
                 return
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self.decoder(latents.view(-1, *self.projection.latent_shape)).reshape(len(latents), -1)
+        return self.problem.decode(latents).reshape(len(latents), -1)
+
+    def objective(self, latents: Tensor, points: Tensor, inputs: Tensor) -> Tensor:
+        """What the projection minimises."""
+        batch = Batch(inputs, complete=True, prior=self.prior)
+        return self.problem.misfit(points.view(-1, *self.point_shape), batch) + batch.penalty(latents)
 
     def _known_latents(self, examples: Tensor, count: int, batch_size: int) -> Tensor:
         if self.projection.anchors is not None and len(self.projection.anchors) >= 256:
             return _some(self.projection.anchors.flatten(1), count).to(examples)
-        shape = _point_shape(self.projection, examples)
         blocks = _some(examples, count // 2).split(batch_size)
-        found = torch.cat([self.projection.solve(block.view(-1, *shape)).latents.flatten(1) for block in blocks])
+        found = torch.cat(
+            [self.projection.solve(block.view(-1, *self.point_shape)).latents.flatten(1) for block in blocks]
+        )
         found = found.nan_to_num(0.0)
         # A few examples may all be of one class, so latents of their size are drawn as well.
         size = found.square().mean().sqrt().item() or 1.0
@@ -120,7 +131,7 @@ class _Goal:
                 points = search.decode(latents)
                 lead = margins(search.defence.classify(points), self.labels[rows], self.targets[rows])
                 shortfall = (lead + _OVERSHOOT * self.gaps[rows]).relu()
-                objective = (inputs - points).square().sum(1) + search.projection.prior * latents.square().sum(1)
+                objective = search.objective(latents, points, inputs)
                 (gradient,) = torch.autograd.grad((objective + self.penalties[rows] * shortfall).sum(), self.shifts)
             self.shifts.grad = gradient.nan_to_num(0.0, 0.0, 0.0)
             self.optimiser.step()
@@ -129,7 +140,7 @@ class _Goal:
 
 
 def _point_shape(projection: ManifoldProjection, like: Tensor) -> torch.Size:
-    return EvalView(projection.decoder).module(like.new_zeros(1, *projection.latent_shape)).shape[1:]
+    return EvalView()(projection.decoder)(like.new_zeros(1, *projection.latent_shape)).shape[1:]
 
 
 def _some(rows: Tensor, count: int) -> Tensor:

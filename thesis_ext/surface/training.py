@@ -16,7 +16,6 @@ from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver, Solver
 from thesis_ext.projection.anchors import MAX_ANCHORS
-from thesis_ext.projection.engines import residuals
 from thesis_ext.surface.rows import Indexable, Rows
 from thesis_ext.surface.start import FirstLatents, rescale_weights
 
@@ -222,7 +221,7 @@ class Trainer:
         """One step on the weights. By Danskin's theorem the latents count as constants."""
         latents = latents + self.jitter * self.spread * torch.randn_like(latents)
         with torch.enable_grad():
-            distance = residuals(self.decoder(latents), x).flatten(1).norm(dim=1).mean()
+            distance = (self.decoder(latents) - x).masked_fill(x.isnan(), 0).flatten(1).norm(dim=1).mean()
         if not distance.isfinite():
             raise ValueError("training diverged: the distance is not finite; lower learning_rate, or scale the data")
         optimizer.zero_grad()

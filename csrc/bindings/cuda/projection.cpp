@@ -9,9 +9,9 @@ namespace {
 
 template <template <class> class Solver>
 void bind_solver(py::module_& m, const std::string& name) {
-  bind_kernel(m, ("solve_" + name).c_str(), cuda::solve<Solver<float>>);
-  bind_kernel(m, ("step_" + name + "_float32").c_str(), cuda::step<float, Solver<float>>);
-  bind_kernel(m, ("step_" + name + "_float64").c_str(), cuda::step<double, Solver<double>>);
+  bind_kernel(m, ("search_" + name).c_str(), cuda::search<Solver<float>>);
+  bind_kernel(m, ("phase_" + name + "_float32").c_str(), cuda::run_phase<float, Solver<float>>);
+  bind_kernel(m, ("phase_" + name + "_float64").c_str(), cuda::run_phase<double, Solver<double>>);
 }
 
 }  // namespace
@@ -19,7 +19,7 @@ void bind_solver(py::module_& m, const std::string& name) {
 void bind_cuda_projection(py::module_& m) {
   bind_kernel(m, "packed_mlp_size", cuda::packed_mlp_size);
   bind_kernel(m, "pack_mlp", cuda::pack_mlp);
-  bind_kernel(m, "solve_row_bytes", cuda::solve_row_bytes);
+  bind_kernel(m, "search_row_bytes", cuda::search_row_bytes);
   bind_kernel(m, "decode_row_bytes", cuda::decode_row_bytes);
   bind_kernel(m, "nearest_row_bytes", cuda::nearest_row_bytes);
   bind_kernel(m, "decode", cuda::decode);

@@ -1,3 +1,4 @@
+#include "cpu/comparison.h"
 #include "cpu/mlp.h"
 
 namespace tx::cpu {
@@ -11,7 +12,7 @@ class Decoder {
         inputs_(params.mlp.layers[0].inputs),
         outputs_(params.mlp.layers[params.mlp.depth - 1].outputs),
         tile_(params.mlp, params.mlp.depth, capacity, false, arena),
-        target_(arena.take(padded(outputs_))) {}
+        compare_(params.observed, outputs_, arena) {}
 
   void run(Jobs jobs) {
     for (int64_t first; (first = jobs.take(capacity_)) < p_.rows && !jobs.are_cancelled();) {
@@ -20,18 +21,22 @@ class Decoder {
       tile_.forward(rows);
       for (int r = 0; r < rows; ++r) {
         copy(p_.points + (first + r) * outputs_, tile_.output(r), outputs_);
-        if (!p_.targets) continue;
-        pad_target(target_, p_.targets + (first + r) * outputs_, outputs_);
-        p_.squares[first + r] = subtract_target(tile_.output(r), target_, outputs_);
+        if (p_.observed.targets) measure(first + r, tile_.output(r));
       }
     }
   }
 
  private:
+  void measure(int64_t row, float* predictions) const {
+    const RowLoss<float> loss = compare_(row, predictions);
+    p_.distances[row] = Math<float>::sqrt(loss.squares);
+    p_.objectives[row] = loss.value + p_.prior.of_row(row).value(SoloTeam{}, inputs_, p_.latents + row * inputs_);
+  }
+
   const DecodeParams& p_;
   int capacity_, inputs_, outputs_;
   MlpTile tile_;
-  float* target_;
+  Comparison compare_;
 };
 
 }  // namespace

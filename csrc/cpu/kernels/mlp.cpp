@@ -15,9 +15,18 @@ void apply_activation(const Layer& layer, float* values, float* slopes, int64_t 
   });
 }
 
+// to = shifts + scales * from, for each of `rows` padded rows. `shifts` may be null.
+void multiply_diagonal(int rows, int width, const float* from, const float* scales, const float* shifts, float* to) {
+  for (int r = 0; r < rows; ++r, from += width, to += width) {
+    for (int j = 0; j < width; j += kLanes) {
+      store(to + j, multiply_add(load(scales + j), load(from + j), shifts ? load(shifts + j) : Vec{}));
+    }
+  }
+}
+
 // Lays out the next layer of `mlp.quantized`.
 QuantizedLayer take_quantized_layer(Arena& arena, const Layer& layer) {
-  if (!is_worth_quantizing(layer.inputs, layer.outputs)) return {};
+  if (layer.diagonal || !is_worth_quantizing(layer.inputs, layer.outputs)) return {};
   return {take_quantized(arena, layer.inputs, layer.outputs), take_quantized(arena, layer.outputs, layer.inputs)};
 }
 
@@ -51,7 +60,9 @@ void MlpTile::forward(int rows) {
     const Layer& layer = layers_[l];
     float *in = buffers_[l % 2], *out = buffers_[(l + 1) % 2];
     const int width = padded(layer.outputs);
-    if (quantized_[l].forward.words) {
+    if (layer.diagonal) {
+      multiply_diagonal(rows, width, in, packed_[l].forward, packed_[l].bias, out);
+    } else if (quantized_[l].forward.words) {
       multiply(rows, in, quantized_[l].forward, packed_[l].bias, out);
     } else {
       multiply(rows, in, padded(layer.inputs), {packed_[l].forward, layer.inputs, layer.outputs}, packed_[l].bias, 0,
@@ -69,7 +80,9 @@ void MlpTile::backward(int rows) {
     if (const float* slopes = slopes_[l]) {
       for (int64_t i = 0; i < int64_t{rows} * width; i += kLanes) store(out + i, load(out + i) * load(slopes + i));
     }
-    if (quantized_[l].backward.words) {
+    if (layer.diagonal) {
+      multiply_diagonal(rows, width, out, packed_[l].forward, nullptr, in);
+    } else if (quantized_[l].backward.words) {
       multiply(rows, out, quantized_[l].backward, nullptr, in);
     } else {
       multiply(rows, out, width, {packed_[l].backward, layer.outputs, layer.inputs}, nullptr, 0, in,
@@ -114,7 +127,8 @@ void pack_mlp<kIsa>(const PackParams& params, int threads) {
       const PackedLayer to = take_layer(arena, mlp, layer);
       if (mine == 2 * l) {
         pack(params.biases[l], 1, layer.outputs, 0, 1, to.bias);
-        pack(params.weights[l], layer.inputs, layer.outputs, 1, layer.inputs, to.forward);
+        const int depth = layer.diagonal ? 1 : layer.inputs;
+        pack(params.weights[l], depth, layer.outputs, 1, depth, to.forward);
         mine = tickets.take();
       }
       if (mine == 2 * l + 1) {

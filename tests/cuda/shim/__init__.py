@@ -58,6 +58,9 @@ class ShimRuntime(cuda.Runtime):
     def finish(self, device):
         assert not self.capturing
 
+    def finish_all(self, device):
+        assert not self.capturing
+
     def capability(self, device):
         return self.compute_capability
 

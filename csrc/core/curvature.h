@@ -1,0 +1,79 @@
+// L-BFGS's memory of one job: its last few curvature pairs, and the inverse Hessian that they imply.
+#pragma once
+
+#include "core/solver.h"
+
+namespace tx {
+
+template <class T, class Team>
+TX_INLINE T dot(const Team& team, int dim, const T* a, const T* b) {
+  return team.sum(dim, [&](int i) { return a[i] * b[i]; });
+}
+
+// A view of part of a job's state. The pairs lie in a ring, whose one spare slot takes a candidate.
+template <class T>
+struct CurvaturePairs {
+  struct Ring {
+    int32_t count, next;
+  };
+
+  int dim;
+  T* memory;  // [size(dim)]
+
+  static TX_INLINE int slots(int dim) { return lesser(2 * dim, 16) + 1; }
+  static TX_INLINE int size(int dim) { return 2 * slots(dim) * (dim + 1); }
+
+  TX_INLINE T* step(int slot) const { return memory + slot * dim; }                            // s
+  TX_INLINE T* gradient_change(int slot) const { return memory + (slots(dim) + slot) * dim; }  // y
+
+  // Keeps the candidate in `ring.next`, whose s . y is `curvature`.
+  template <class Team>
+  TX_INLINE void keep(const Team& team, Ring& ring, T curvature) const {
+    team.publish(rho(ring.next), 1 / curvature);
+    ring = {lesser(ring.count + 1, slots(dim) - 1), after(ring.next)};
+  }
+
+  // The two-loop recursion: r = H q, where `first_guess()` sets r from q as it then is. It overwrites q.
+  template <class Team, class FirstGuess>
+  TX_INLINE void solve(const Team& team, Ring ring, T* q, T* r, FirstGuess first_guess) const {
+    int slot = ring.next;
+    for (int k = 0; k < ring.count; ++k) {
+      slot = before(slot);
+      const T weight = *rho(slot) * dot(team, dim, step(slot), q), *y = gradient_change(slot);
+      team.publish(alpha(slot), weight);
+      team.each(dim, [&](int i) { q[i] -= weight * y[i]; });
+    }
+    first_guess();
+    for (int k = 0; k < ring.count; ++k, slot = after(slot)) {
+      const T weight = *alpha(slot) - *rho(slot) * dot(team, dim, gradient_change(slot), r), *s = step(slot);
+      team.each(dim, [&](int i) { r[i] += weight * s[i]; });
+    }
+  }
+
+  // Writes a diagonal first guess that comes from this job alone, and does not depend on the latent's units.
+  //
+  // By the Cauchy-Schwarz inequality, each pair shows that the Hessian's diagonal is at least y_i^2 / (s . y), and a
+  // sum of squares with this gradient and `value` that it is at least g_i^2 / (2 value). Their sum gives the guess's
+  // shape, and the last pair its size.
+  template <class Team>
+  TX_INLINE void guess_diagonal(const Team& team, Ring ring, const T* gradient, T value, T* __restrict__ to) const {
+    team.each(dim, [&](int i) { to[i] = gradient[i] * (gradient[i] / (2 * value)); });
+    for (int k = 0, slot = before(ring.next); k < ring.count; ++k, slot = before(slot)) {
+      const T weight = *rho(slot), *y = gradient_change(slot);
+      team.each(dim, [&](int i) { to[i] += y[i] * (y[i] * weight); });
+    }
+    team.each(dim, [&](int i) { to[i] = is_finite(1 / to[i]) ? 1 / to[i] : 0; });
+    if (ring.count == 0) return;
+    const T* y = gradient_change(before(ring.next));
+    const T scale = 1 / (*rho(before(ring.next)) * team.sum(dim, [&](int i) { return y[i] * (y[i] * to[i]); }));
+    team.each(dim, [&](int i) { to[i] *= scale; });
+  }
+
+ private:
+  TX_INLINE T* rho(int slot) const { return memory + 2 * slots(dim) * dim + slot; }
+  TX_INLINE T* alpha(int slot) const { return rho(slots(dim) + slot); }
+  TX_INLINE int before(int slot) const { return (slot == 0 ? slots(dim) : slot) - 1; }
+  TX_INLINE int after(int slot) const { return slot + 1 == slots(dim) ? 0 : slot + 1; }
+};
+
+}  // namespace tx

@@ -1,0 +1,161 @@
+"""The two ways of evaluating a problem: in the fused kernels, or through autograd."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from thesis_ext._ops import mlp as mlp_ops
+from thesis_ext._ops.descent import Descent, Method
+from thesis_ext._ops.mlp import Mlp, Observations, Prior
+from thesis_ext.projection.decoder import Probe
+from thesis_ext.projection.losses import CellLoss
+from thesis_ext.projection.problem import Batch, Problem
+
+WORKING_BYTES = 32 * 2**20
+GPU_MEMORY = 32  # A GPU's allowance of working memory, in multiples of the CPU's.
+_GPU_CHUNK_FLOPS = 8e12  # A fraction of a second: on a GPU, Ctrl-C is noticed only between chunks.
+_GPU_FULL = 4800  # Jobs enough to fill a large GPU.
+_USUAL_EVALUATIONS = 30
+
+
+class Fit(NamedTuple):
+    points: Tensor  # (rows, outputs)
+    distance: Tensor
+    objective: Tensor
+
+
+class Backend(Protocol):
+    def predict(self, problem: Problem, latents: Tensor, batch: Batch | None = None) -> Tensor:
+        """The flat predictions A f(latents). Without a batch there is no context, and only the problem's operator."""
+
+    def fit(self, problem: Problem, latents: Tensor, batch: Batch) -> Fit:
+        """How well one latent for each row fits."""
+
+    def run(self, problem: Problem, descent: Descent, batch: Batch, until: int) -> None:
+        """Advance every job until it stops, or pauses at `until` evaluations."""
+
+    def chunk_jobs(self, method: Method, cells: int) -> int:
+        """How many jobs to give `run` at a time."""
+
+
+class Fused(NamedTuple):
+    model: Mlp  # The decoder and then the operator.
+    decoder: Mlp | None = None  # The decoder alone, if there is an operator.
+
+    def predict(self, problem: Problem, latents: Tensor, batch: Batch | None = None) -> Tensor:
+        outputs = mlp_ops.decode(self.model, latents)
+        return outputs if batch is None or batch.operator is None else problem.measure(outputs, batch.operator)
+
+    def fit(self, problem: Problem, latents: Tensor, batch: Batch) -> Fit:
+        prior = Prior(batch.prior, batch.prior_mean)
+        points, distance, objective = mlp_ops.measure(self.model, latents, _observations(problem, batch), prior)
+        return Fit(points if self.decoder is None else mlp_ops.decode(self.decoder, latents), distance, objective)
+
+    def run(self, problem: Problem, descent: Descent, batch: Batch, until: int) -> None:
+        descent.search(self.model, _observations(problem, batch), until)
+
+    def chunk_jobs(self, method: Method, cells: int) -> int:
+        job_bytes = 4 * (method.state_size + 4 * cells)
+        if not self.model.on_gpu:
+            # Fewer than a dozen rows a thread would spend their time waiting for the weights.
+            return max(12 * torch.get_num_threads(), WORKING_BYTES // job_bytes)
+        evaluations = min(
+            method.max_evaluations, method.max_evaluations if method.name == "adam" else _USUAL_EVALUATIONS
+        )
+        by_time = int(_GPU_CHUNK_FLOPS / (evaluations * (2 * self.model.packed.numel() + 10_000)))
+        return max(_GPU_FULL, min(by_time, WORKING_BYTES * GPU_MEMORY // job_bytes))
+
+
+def _observations(problem: Problem, batch: Batch) -> Observations:
+    loss = problem.loss
+    assert isinstance(loss, CellLoss)
+    return Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator)
+
+
+class Autograd(NamedTuple):
+    rows_per_pass: int
+
+    def predict(self, problem: Problem, latents: Tensor, batch: Batch | None = None) -> Tensor:
+        batch = Batch(latents) if batch is None else batch
+        parts = [problem.predict(latents[rows], batch.select(rows)) for rows in self._passes(len(latents))]
+        return _joined(parts).reshape(len(latents), -1)
+
+    def fit(self, problem: Problem, latents: Tensor, batch: Batch) -> Fit:
+        parts = []
+        for rows in self._passes(len(latents)):
+            some, own = latents[rows], batch.select(rows)
+            points = problem.decode(some, own.context)
+            predictions = problem.measure(points, own.operator)
+            objective = problem.misfit(predictions, own) + own.penalty(some)
+            parts.append((points.reshape(len(some), -1), own.residuals(predictions).norm(dim=1), objective))
+        return Fit(*map(_joined, zip(*parts, strict=True)))
+
+    def run(self, problem: Problem, descent: Descent, batch: Batch, until: int) -> None:
+        device, place = batch.targets.device, descent.states.device
+        batch = batch._replace(prior=None, prior_mean=None, init=None)  # The solver has these.
+        # A job that stops gives its place in the next pass to one that has not begun.
+        while len(jobs := descent.running(until)[: self.rows_per_pass]):
+            everyone = descent.starts == 1 and len(jobs) == descent.rows
+            chosen = batch if everyone else batch.select((jobs // descent.starts).to(device))
+            # Gathering a matrix for each row costs as much as evaluating it, so a few jobs may idle first.
+            idle = 0 if chosen.operator is None else len(jobs) // 4
+            for _ in range(min(until, _steps_between_looks(descent.method))):
+                values, sensitivities, gradients = _evaluate(problem, descent.trials(jobs).to(device), chosen)
+                stopped = descent.step(jobs, values.to(place), sensitivities.to(place), gradients.to(place), until)
+                if stopped is not None and stopped > idle:
+                    break
+
+    def chunk_jobs(self, method: Method, cells: int) -> int:
+        return max(self.rows_per_pass, WORKING_BYTES // (8 * (2 * cells + method.state_size)))
+
+    def _passes(self, rows: int) -> list[slice]:
+        return [slice(first, first + self.rows_per_pass) for first in range(0, rows, self.rows_per_pass)]
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A line search needs more digits than half precision has."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _evaluate(problem: Problem, latents: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """The misfit, its sensitivity to rounding (see csrc/core/solver.h) and its gradient."""
+    with torch.enable_grad():
+        predictions = problem.predict(latents.requires_grad_(), batch)
+    values, slopes = problem.slopes(predictions, batch)
+    (gradients,) = torch.autograd.grad(predictions, latents, slopes.reshape(predictions.shape), materialize_grads=True)
+    return values, (slopes * predictions.reshape(slopes.shape)).abs_().nansum(1), gradients.contiguous()
+
+
+def _steps_between_looks(method: Method) -> int:
+    """Looking at which jobs still run makes the host wait for a GPU. Meanwhile, stopped jobs ignore further steps."""
+    if not method.on_gpu:
+        return method.max_evaluations
+    if method.name != "adam":
+        return min(4, method.max_evaluations)
+    # All of Adam's jobs stop together, so the passes are as few as divide its evaluations into runs of at most 256.
+    return -(-method.max_evaluations // -(-method.max_evaluations // 256))
+
+
+def count_rows_per_pass(problem: Problem, probe: Probe) -> int:
+    """How many rows' autograd graphs fit the working memory, judging by what the probe's own graph holds."""
+    sizes = []
+
+    def count(tensor: Tensor) -> Tensor:
+        # Weights are saved too, and do not grow with the batch.
+        sizes.append(tensor.numel() * tensor.element_size() if tensor.requires_grad or tensor.shape[:1] == (2,) else 0)
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        predictions = probe._replace(latents=probe.latents.detach().requires_grad_()).predict(problem)
+    if not predictions.requires_grad:
+        raise ValueError("expected the decoder's output to be differentiable in its input, but it has no gradient")
+    row_bytes = (sum(sizes) + 3 * predictions.nbytes) // 2
+    return max(1, WORKING_BYTES * (1 if predictions.is_cpu else GPU_MEMORY) // row_bytes)

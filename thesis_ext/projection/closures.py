@@ -1,0 +1,58 @@
+"""The tensors that a function can be seen to reach without running it. Only running it shows all that it reads."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from thesis_ext.projection.eval_view import Opaque, Substituted
+
+_DEPTH = 6
+
+
+def closure_tensors(*functions: object) -> list[Tensor]:
+    """Those of the modules, tensors and attributes that the functions name; the modules' come first."""
+    seen: set[int] = set()
+    found = [value for function in functions for value in _reach(function, frozenset(), seen, _DEPTH)]
+    held = [t for value in found if isinstance(value, nn.Module) for t in (*value.parameters(), *value.buffers())]
+    return [*held, *(value for value in found if isinstance(value, Tensor))]
+
+
+def _reach(value: Any, names: frozenset[str], seen: set[int], depth: int) -> Iterator[Tensor | nn.Module]:
+    """`names` are the attributes that the code in question uses."""
+    if id(value) in seen or depth < 0 or isinstance(value, type | ModuleType | Opaque):
+        return
+    if isinstance(value, Tensor | nn.Module):
+        seen.add(id(value))
+        yield value
+        return
+    children: list[Any] = []
+    if isinstance(value, Substituted):
+        children = [replacement for _, replacement in value.pairs]
+    elif isinstance(value, FunctionType):
+        seen.add(id(value))
+        names = _names(value.__code__)
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # The cell is still empty.
+                children.append(cell.cell_contents)
+        children += [*(value.__defaults__ or ()), *map(value.__globals__.get, sorted(names))]
+    elif isinstance(value, MethodType):
+        names = _names(value.__func__.__code__) if isinstance(value.__func__, FunctionType) else names
+        children = [value.__self__, value.__func__]
+    elif isinstance(value, partial):
+        children = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, list | tuple | dict):
+        children = [item for item in (value.values() if isinstance(value, dict) else value) if callable(item)]
+    else:
+        attributes = getattr(value, "__dict__", {})
+        children = [attributes[name] for name in sorted(names) if name in attributes]
+    for child in children:
+        yield from _reach(child, names, seen, depth - 1)
+
+
+def _names(code: CodeType) -> frozenset[str]:
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*inner)
