@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
-from thesis_ext._checks import non_negative, whole_number
+from thesis_ext._checks import non_negative, usable_device, whole_number
 
 
 @pytest.mark.parametrize("value", [1, 5, np.int8(3), np.uint64(3)])
@@ -34,3 +35,14 @@ def test_a_non_negative_number_comes_back_as_a_float(value):
 def test_a_negative_or_infinite_number_is_refused_by_name(value):
     with pytest.raises(ValueError, match="expected rate to be a finite number of at least 0, got"):
         non_negative("rate", value)
+
+
+@pytest.mark.parametrize("name", ["cpu", " CPU", "cpu:0", torch.device("cpu")])
+def test_the_cpu_under_any_spelling(name):
+    assert usable_device(name) == torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "cuda:256", "cuda:-1", "meta"])
+def test_other_devices_are_refused_by_name(name):
+    with pytest.raises(ValueError, match=name):
+        usable_device(name)

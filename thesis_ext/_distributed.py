@@ -1,11 +1,13 @@
 """Sharing work among the processes of a torch.distributed group. With one process, nothing is sent anywhere."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
@@ -53,6 +55,25 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def require_same(self, what: str, parts: Iterable[Any]) -> None:
+        """Raise ValueError in every process unless all have the same `parts`: tensors, arrays or plain values."""
+        if self.size == 1:
+            return
+        digest = hashlib.sha256()
+        for part in parts:
+            if isinstance(part, Tensor):
+                part = part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            if isinstance(part, np.ndarray):
+                digest.update(repr((part.shape, part.dtype.str)).encode())
+                digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            else:
+                digest.update(repr(part).encode())
+        digests = self.gather(digest.digest())
+        if odd := [str(rank) for rank, each in enumerate(digests) if each != digests[0]]:
+            raise ValueError(
+                f"every process must be given the same {what}, but rank {', '.join(odd)} differs from rank 0"
+            )
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors with the leader's."""

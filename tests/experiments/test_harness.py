@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from thesis_ext.cli import app
-from thesis_ext.experiments.harness import Run, usable_device
+from thesis_ext.experiments.harness import Run, run_experiment
 from thesis_ext.experiments.report import Report, Table
 from thesis_ext.experiments.stages import fingerprint
 
@@ -57,10 +57,11 @@ def test_objects_are_refused(tmp_path):
         Run(tmp_path).stage("model", lambda: torch.nn.Linear(1, 1))
 
 
-@pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta"])
-def test_bad_devices(name):
-    with pytest.raises(ValueError, match=name):
-        usable_device(name)
+@pytest.mark.parametrize("is_input", [False, True])
+def test_nothing_but_an_earlier_report_is_overwritten(tmp_path, is_input):
+    (mine := tmp_path / "results.json").write_text('{"mine": 1}')
+    with pytest.raises(FileExistsError, match="the input" if is_input else "not the result of an earlier run"):
+        run_experiment("curves", Run(tmp_path, mine if is_input else None))
 
 
 def test_the_command_resumes_prints_and_writes(tmp_path, monkeypatch):

@@ -55,8 +55,9 @@ def test_training_writes_everything_and_the_model_serves_newer_rows():
     ("line", "message"),
     [
         ("--target y", "--horizon"),
-        ("--target y --horizon 2 -o .", "is the input"),
+        ("--target y --horizon 2 -o .", "overwrite the input"),
         ("--target y --horizon 2 -o forecast.csv/out", "needs a folder"),
+        ("--target y --horizon 2 -o new/..", "overwrite the input"),
         ("--target y --horizon 30", "at least 80 rows"),
         ("--target note --horizon 2", "not read as numbers"),
         ("--target y --horizon 2 --beta 1 --beta-sweep", "exclude each other"),
@@ -75,7 +76,7 @@ def test_bad_use_is_named_and_writes_nothing(line, message):
 def test_another_program_s_file_is_not_overwritten(name):
     daily_wave(60).rename_axis("time").to_csv("data.csv")
     Path(name).write_text('{"mine": 1}')
-    with pytest.raises(FileExistsError, match="not the result of an earlier forecast"):
+    with pytest.raises(FileExistsError, match="not the result of an earlier run"):
         forecast("data.csv --target y --horizon 2 -o .")
     assert Path(name).read_text() == '{"mine": 1}'
 
@@ -87,6 +88,45 @@ def test_a_kept_number_stays_data_for_the_saved_model_which_may_replace_its_own_
     for line in ("--target y --horizon 2 --keep=-200", "--model forecast"):
         assert "read as missing" not in forecast(f"data.csv {line}")
         assert pd.read_csv("forecast/forecast.csv")["time"][0] == "2021-01-03 12:00:00"
+
+
+@pytest.fixture
+def _hardly_training(monkeypatch):
+    monkeypatch.setitem(Forecaster.__init__.__kwdefaults__, "max_steps", 1)
+
+
+@pytest.mark.usefixtures("_hardly_training")
+@pytest.mark.filterwarnings("ignore:the last value baseline")
+def test_a_saved_model_reads_its_own_sentinels_and_no_others():
+    frame = daily_wave(60).rename_axis("time")
+    frame.iloc[[20, 30], 0] = -200
+    frame.to_csv("data.csv")
+    assert "-200 was read as missing in 'y'" in forecast("data.csv --target y --horizon 2")
+    for last, flags, start in [(-200, "", "10:00"), (-9999, "", "12:00"), (-200, "--keep=-200", "12:00")]:
+        frame.iloc[-2:, 0] = last
+        frame.to_csv("data.csv")
+        forecast(f"data.csv --model forecast -o next {flags}")
+        assert pd.read_csv("next/forecast.csv")["time"][0] == f"2021-01-03 {start}:00"
+
+
+@pytest.mark.usefixtures("_hardly_training")
+def test_the_folder_s_results_are_replaced_together_or_not_at_all(monkeypatch):
+    def contents():
+        return {path.name: path.read_bytes() for path in Path("forecast").iterdir()}
+
+    def full(*_):
+        raise OSError("the disk is full")
+
+    daily_wave(60).rename_axis("time").to_csv("old.csv")
+    daily_wave(70).rename_axis("time").to_csv("new.csv")
+    forecast("old.csv --target y --horizon 2 --beta-sweep")
+    before = contents()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(Forecaster, "save", full)
+        forecast("new.csv --target y --horizon 2")
+    assert contents() == before
+    forecast("new.csv --target y --horizon 2")
+    assert contents().keys() == before.keys() - {"beta_sweep.png"} and not contents().items() & before.items()
 
 
 def test_two_processes_train_as_well_as_one(monkeypatch):

@@ -3,16 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
 from thesis_ext import Forecaster
 from thesis_ext.forecasting import NothingToScore, Scores, layout
-from thesis_ext.forecasting.codes import Codes
 from thesis_ext.forecasting.frames import read_history
 from thesis_ext.forecasting.grid import build_grid
-from thesis_ext.io.model_file import save_model
+from thesis_ext.io.model_file import load_model, save_model
 
 from .series import daily_wave, framed, hasty, squared_driver
 
@@ -25,8 +25,9 @@ def test_an_untidy_frame_gives_the_tidy_one_s_forecast():
     untidy.loc[300, " Y "] = 5.0  # A row with no time.
     untidy.loc[301, "when"] = tidy.index[-1] + pd.Timedelta(hours=1)  # A row with no values.
     before = untidy.copy()
-    forecaster = hasty(4).fit(untidy)
-    assert_frame_equal(forecaster.predict(untidy), hasty(4).fit(tidy).predict(tidy), check_names=False)
+    with pytest.warns(UserWarning, match="skipped rows 300"):
+        forecaster = hasty(4).fit(untidy)
+        assert_frame_equal(forecaster.predict(untidy), hasty(4).fit(tidy).predict(tidy), check_names=False)
     assert forecaster.report_["duplicates"] == 100
     assert set(forecaster.report_["left_out"]) == {"note", "kind", "empty", "wait"}
     assert_frame_equal(untidy, before)
@@ -41,6 +42,8 @@ def test_an_untidy_frame_gives_the_tidy_one_s_forecast():
         lambda frame: frame.set_axis(frame.index.astype(str)).reset_index(),
         lambda frame: frame.set_axis(frame.index.date),
         lambda frame: frame.set_axis(frame.index.as_unit("s")),
+        lambda frame: pl.from_pandas(frame.reset_index()),
+        lambda frame: pl.DataFrame({"day": frame.index.date.tolist(), "y": range(40)}),
     ],
 )
 def test_other_kinds_of_index_work(reshape):
@@ -107,7 +110,7 @@ def test_later_rows_never_change_earlier_forecasts(driven):
     model = forecaster._fitted()
     bands = []
     for each in (frame, changed):
-        grid = build_grid(read_history(each, "y", Codes()), model.layout)
+        grid = build_grid(read_history(each, "y", {}), model.layout)
         bands.append(model.bands(grid, grid.places[1500:1700]))
     for ours, theirs in zip(bands[0].values(), bands[1].values(), strict=True):
         np.testing.assert_array_equal(np.array(ours)[:, :100], np.array(theirs)[:, :100])
@@ -167,9 +170,28 @@ def test_a_model_saved_by_the_first_release_still_forecasts_the_same():
     np.testing.assert_allclose(forecast, expected, atol=1e-4)
 
 
-def test_a_damaged_model_file_is_named(tmp_path):
-    save_model(tmp_path / "model", "forecaster", {}, {})
-    with pytest.raises(ValueError, match="is damaged"):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda t, s: s.clear(),
+        lambda t, s: t["ridge"].fill_(np.nan),
+        lambda t, s: t.update(ridge=t["ridge"][1:]),
+        lambda t, s: t.update(half_widths=t["half_widths"][:, :1]),
+        lambda t, s: s["forecaster"].update(horizon=5),
+        lambda t, s: s["model"]["layout"].update(horizon=10**9),
+        lambda t, s: s["model"]["layout"].update(reach=10**10),
+        lambda t, s: s["model"]["layout"].update(seasons=[10**10]),
+        lambda t, s: s["model"]["layout"].update(centres=[np.nan, 0]),
+        lambda t, s: s["model"]["seasonal"].update(count=10**10),
+        lambda t, s: s["model"]["correction"]["sizes"].update(input_size=10**10),
+        lambda t, s: s["report"].pop("end"),
+    ],
+)
+def test_a_damaged_model_file_is_refused_in_one_line(tmp_path, damage):
+    tensors, settings = load_model(Path(__file__).with_name("forecaster-0.1.safetensors"), "forecaster")
+    damage(tensors, settings)
+    save_model(tmp_path / "model", "forecaster", tensors, settings)
+    with pytest.raises(ValueError, match=r"model is damaged: .{10,300}\Z"):
         Forecaster.load(tmp_path / "model")
 
 
@@ -180,6 +202,9 @@ def test_a_damaged_model_file_is_named(tmp_path):
         {"horizon": 2.5},
         {"horizon": 2001},
         {"level": 90},
+        {"level": [0.8, 0.95]},
+        {"keep": "some"},
+        {"beta": "high"},
         {"beta": -1},
         {"beta": []},
         {"max_steps": 0},
@@ -198,7 +223,7 @@ def test_bad_settings_are_named(options):
         (lambda frame: frame.iloc[:39], "at least 40 rows with a value of 'y', but there are 39"),
         (lambda frame: frame.iloc[:0], "has no values"),
         (lambda frame: frame.assign(y=np.nan), "has no values"),
-        (lambda frame: frame.assign(y="high"), "holds text"),
+        (lambda frame: frame.assign(y="high"), "'high' is not a number"),
         (lambda frame: frame.rename(columns={"y": "yield"}), "did you mean 'yield'"),
         (lambda frame: frame.reset_index(drop=True), "no times"),
         (lambda frame: pd.concat([frame, frame + 1]), "select one series"),
@@ -213,7 +238,7 @@ def test_bad_frames_are_named(spoil, message):
     ("spoil", "message"),
     [
         (lambda frame: frame.drop(columns="x"), "no column 'x'"),
-        (lambda frame: frame.assign(x="n/a"), "needs column 'x', but it holds text"),
+        (lambda frame: frame.assign(x="high"), "column 'x': 'high' is not a number"),
         (lambda frame: frame.iloc[-5:], r"needs at least \d+ rows"),
         (lambda frame: frame.iloc[::6], "step is 1 hour, but these rows are 6 hours apart"),
         (lambda frame: frame.resample("15min").ffill(), "15 minutes apart"),

@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def test_real_exports(data_dir, name, column, rows, step, usable, first, last):
     values = (frame[column] if isinstance(column, str) else frame.iloc[:, column]).dropna()
     assert (report.rows, len(values)) == (rows, usable)
     assert report.step.startswith(step)
-    assert bool(report.missing_codes) == (name == "uci_air_quality.csv")
+    assert bool(report.markers) == (name == "uci_air_quality.csv")
     for position, (time, value) in ((0, first.split("=")), (-1, last.split("="))):
         assert (values.index[position], values.iloc[position]) == (pd.Timestamp(time), float(value))
 
@@ -203,6 +204,7 @@ def test_one_late_date_settles_the_order(file):
         (["1510200030", "1510200130"], "--time-format"),
         ([f"{day:%Y-%d-%m}" if day.day <= 12 else f"{day:%F}" for day in DAYS], "line 15.*day and month swapped"),
         ([f"{year:02}-12-31" for year in range(1, 21)], "--date-order"),
+        ([f"{month} {year % 100:02}" for year in range(1930, 2030) for month in ("Jan", "Jul")], "either century"),
         (["a", "b"], "--time"),
         (["1", "2"], "--time"),
     ],
@@ -234,16 +236,39 @@ def test_several_series_in_one_file_are_not_averaged_unasked(file):
         assert tx.read_series(path, duplicates=how)["x"].tolist() == [value] * 60
 
 
+def test_the_columns_that_tell_series_apart_are_named(file):
+    keys = [(day, store, item) for day in DAYS for store in ("north", "south") for item in ("tea", "milk")]
+    rows = [f"{day:%F},{n * 7 % 11},{store},{item}\n" for n, (day, store, item) in enumerate(keys)]
+    path = file("date,sales,store,item\n" + "".join(rows))
+    with pytest.raises(ValueError, match="--where store=north --where item=tea"):
+        tx.read_series(path)
+    assert len(tx.read_series(path, where={"store": "north", "item": "tea"})) == 60
+
+
+@given(
+    st.lists(st.datetimes(datetime(1700, 1, 1), datetime(2200, 1, 1)), min_size=2, max_size=8, unique=True),
+    st.sampled_from(["%Y-%m-%d %H:%M:%S.%f", "%Y-%m-%dT%H:%M:%S.%f+05:30", "%d %b %Y, %I:%M:%S.%f %p"]),
+)
+def test_any_time_is_read_as_strptime_reads_it(tmp_path_factory, times, spelling):
+    stamps = [time.strftime(spelling) for time in times]
+    (path := tmp_path_factory.getbasetemp() / "times.csv").write_text(table(stamps))
+    expected = sorted(datetime.strptime(stamp, spelling.replace("+05:30", "%z")) for stamp in stamps)
+    assert tx.read_series(path).index.tolist() == expected
+
+
 def test_the_report_and_warnings_tell_what_was_changed(file):
     rows = [f"{time},{20 + row % 13},a" for row, time in enumerate(HOURS) if row not in (5, 6, 30)]
-    rows += [f"{HOURS[0]},22,a", rows[1], f"{HOURS[30]},-9999,a"]
+    rows += [f"{HOURS[0]},22,a", rows[1], f"{HOURS[30]},-9999,a", f"{HOURS[5]},-9999,a"]
     path = file("\n".join(["t,x,site", *reversed(rows)]))
     frame, report = load_series(path)
-    assert frame.index.tolist() == HOURS.delete([5, 6]).tolist()
+    assert frame.index.tolist() == HOURS.delete(6).tolist()
     assert frame["x"].iloc[:2].tolist() == [21, 21]
-    expected = {"rows": 60, "step": "1 hour", "gaps": 1, "absent_steps": 2, "duplicates": 2, "missing": {"x": 1}}
+    expected = {"rows": 61, "step": "1 hour", "gaps": 1, "absent_steps": 1, "duplicates": 2, "missing": {"x": 2}}
     assert json.loads(json.dumps(report.as_dict())).items() >= expected.items()
-    assert all(text in str(report) for text in ("time column    t,", "site (text)", "--keep=-9999", "averaged"))
+    assert all(
+        text in str(report)
+        for text in ("time column    t,", "site (text)", "-9999 was read as missing", "--keep", "averaged")
+    )
     with pytest.warns(UserWarning, match="-9999|averaged") as caught:
         tx.read_series(path)
     assert len(caught) == 2

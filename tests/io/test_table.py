@@ -7,13 +7,14 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from thesis_ext.io.columns import find_column
 from thesis_ext.io.csv_writer import write_csv
-from thesis_ext.io.reader import text_file
+from thesis_ext.io.reader import sources
+from thesis_ext.io.series import load_series
 from thesis_ext.io.table import read_table
 
 NAN = np.nan
@@ -90,8 +91,8 @@ def test_zip_and_the_size_limit(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.csv", "x,y\n" + BODY * 100)
     assert len(read_table(tmp_path / "a.zip").frame) == 300
-    monkeypatch.setattr(text_file, "MAX_BYTES", 1000)
-    with pytest.raises(ValueError, match="limit"):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="limit of 1,000 bytes"):
+        patch.setattr(sources, "MAX_BYTES", 1000)
         read_table(tmp_path / "a.zip")
     with zipfile.ZipFile(tmp_path / "a.zip", "a") as archive:
         archive.writestr("b.csv", "x,y\n" + BODY)
@@ -232,47 +233,85 @@ def test_a_last_line_cut_short_is_not_read(file):
     assert "line 5 is cut short" in str(table.report)
 
 
-RNG = np.random.default_rng(0)
+@pytest.mark.parametrize("label", ["average", "Average", "mean", "Total", "sum"])
+@pytest.mark.parametrize("count", [1, 3, 20])
+def test_last_rows_that_can_be_data_are_data(file, label, count):
+    rows = [(name, 10 + 7 * n % 13, 1.5 * n) for n, name in enumerate(["good", "poor"] * 20 + [label] * count)]
+    table = read_table(file("rating,x,y\n" + "".join(f"{name},{x},{y}\n" for name, x, y in rows)))
+    assert list(table.frame.itertuples(index=False, name=None)) == rows
 
 
 @pytest.mark.parametrize(
-    ("data", "value", "count", "is_code"),
+    "footer",
     [
-        (RNG.normal(10, 8, 500), -9999, 1, True),
-        (RNG.normal(10, 8, 500), -200, 20, True),
-        (RNG.normal(10, 8, 500), -99.9, 3, True),
-        (RNG.uniform(0, 360, 500), 999, 10, True),
-        (RNG.uniform(5, 1200, 500), -200, 300, True),
-        (RNG.normal(1013, 8, 500), 9999.9, 2, True),
-        (RNG.normal(0, 1, 500), 9.96921e36, 2, True),
-        (np.zeros(50), -999, 2, True),
-        (RNG.lognormal(5, 1, 500), -200, 30, True),
-        (RNG.uniform(0, 500, 500), -200, 1, True),
-        (RNG.normal(0, 100, 500), -200, 3, False),
-        (RNG.uniform(-199, 500, 500), -200, 30, False),
-        (RNG.uniform(0, 990, 500), 999, 3, False),
-        (RNG.uniform(0, 2000, 500), 999, 30, False),
-        (RNG.lognormal(4, 0.9, 500).clip(0, 700), 999, 1, False),
-        (RNG.normal(0, 6000, 500), -9999, 1, False),
-        (RNG.uniform(-18, 33, 500), -99, 1, True),
-        (RNG.normal(10, 8, 500), -5555, 4, True),
-        (RNG.uniform(-10, 10, 500), -100, 4, False),
-        (RNG.uniform(620, 810, 500), 999, 30, False),
-        (RNG.uniform(1010, 1014, 500), 999, 1, False),
-        (np.array([199, 299, 499] * 9), 999, 9, False),
-        (np.array([0, 200] * 9), -200, 9, False),
-        (np.array([0, 1] * 9), -1, 9, False),
-        (np.zeros(50), 0, 5, False),
+        "Total;2,25;95\n",
+        "Total;;95\nMean;0,75;31,67\n",
+        "\nChecked\nApproved\n",
+        "Source: ACME;;\n",
+        "End of list\n",
+        "```\n",
     ],
 )
-def test_missing_codes_are_told_from_data(file, data, value, count, is_code):
-    cells = [value] * count + data.round(1).tolist()
-    assert_array_equal(column(file, cells), [NAN] * count + cells[count:] if is_code else cells)
-    assert_array_equal(column(file, cells, keep=value), cells)
+def test_last_rows_that_cannot_be_data_are_skipped_and_reported(file, footer):
+    table = read_table(file("name;x;y\nAnn;1,5;20\nBob;-2,25;30\nEve;3;45\n" + footer))
+    assert table.frame[["x", "y"]].to_dict("list") == CLEAN
+    assert "skipped lines below the data" in str(table.report)
+
+
+def test_a_repeated_label_is_a_rating_even_if_its_row_holds_the_means(file):
+    assert len(read_table(file("rating,x\naverage,2\ngood,3\npoor,1\naverage,2\n")).frame) == 4
+
+
+@pytest.mark.parametrize("row", ["ERR,ERR", "not measured,not measured", "########,5"])
+def test_a_last_row_of_bad_values_is_not_a_footer(file, row):
+    with pytest.raises(ValueError, match=r"line 5, column 'x'.*--missing"):
+        read_table(file(f"x,y\n{BODY}{row}\n"))
+
+
+def test_an_identifier_that_pandas_wrote_with_a_point(file):
+    assert read_table(file("patient_id,id score,x\n1001.0,0.5,1\n,1.5,2\n1010.0,2,4\n")).numeric == ["id score", "x"]
+
+
+def test_lines_are_counted_past_blank_short_and_spanning_rows(file):
+    text = 'note,x,y\n"a\n\nb",1,2\n\nc,3\nd,4,5,\n"e\nf",6\n'
+    assert read_table(file(text)).frame["note"].tolist() == ["a\n\nb", "c", "d", "e\nf"]
+    with pytest.raises(ValueError, match="line 10, column 'x'"):
+        read_table(file(text + "g,ERR,8\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("[" + '{"t": "2020-01-01", "v": 1.5},' * 33000 + "]", "32,768 columns"),
+        (f"x,y\n{BODY}" + "7" * (2**20 + 1) + "\n", "1,048,576 bytes in a line"),
+        ("7" * 2**22, "1,048,576 bytes in a line"),
+    ],
+    ids=["columns", "a later line", "the only line"],
+)
+def test_limits_on_columns_and_lines(file, text, limit):
+    with pytest.raises(ValueError, match=f"past the limit of {limit}"):
+        read_table(file(text))
+
+
+def test_control_characters_are_escaped_in_the_report(file):
+    report = str(read_table(file("x,\x1b]0;title\x07\x9bnote\n1,a\n2,b\n", "\x1b[2J.csv")).report)
+    assert r"\x1b]0;title\x07\x9bnote" in report and report.replace("\n", "").isprintable()
+
+
+@given(st.text('01.,;-"# \n\r\tax:/é', max_size=60), st.sampled_from(["", "x,y\n1,2\n", "day;x\n2020-01-01;1\n"]))
+@settings(max_examples=200)
+def test_any_text_is_read_or_refused_by_name(tmp_path_factory, tail, head):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes((head + tail).encode())
+    for read in (lambda: read_table(path).report, lambda: load_series(path)[1]):
+        try:
+            assert read().rows > 0
+        except ValueError as error:
+            assert str(error).startswith(f"cannot read {path}: ")
 
 
 def test_a_very_wide_table(file):
-    values = RNG.normal(size=(2, 7000))
+    values = np.random.default_rng(0).normal(size=(2, 7000))
     assert_array_equal(read_table(file(pd.DataFrame(values).add_prefix("x").to_csv(index=False))).frame, values)
 
 
@@ -314,5 +353,5 @@ def test_what_pandas_writes_is_read_back_exactly(tmp_path_factory, rows, dialect
     frame = pd.DataFrame([("a", 0.5, 1), *rows], columns=["label", "x", "n"])
     path = tmp_path_factory.mktemp("round") / "table.csv"
     frame.to_csv(path, sep=dialect[0], decimal=dialect[1], index=False)
-    read = read_table(path, keep=[*frame["x"], *frame["n"]]).frame
+    read = read_table(path, keep="all").frame
     assert read.to_dict("list") == frame.to_dict("list")

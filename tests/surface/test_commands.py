@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from typer.testing import CliRunner
 
 from thesis_ext import SurfaceModel
 from thesis_ext._ops.native import native
-from thesis_ext.cli import app
+from thesis_ext.cli import app, main
 
 QUICK = "--hidden-sizes 32 --epochs 2"
 
@@ -99,6 +100,43 @@ def test_project_reads_gaps_as_the_fit_did(folder):
     assert pd.read_csv("out.csv").to_numpy()[[1, 2], [1, 2]].tolist() == [0, -200]
 
 
+def test_project_takes_no_other_number_for_a_sentinel(folder):
+    folder.assign(flow=[-200, 999, -9999] * 2 + [0.5] * 54).to_csv("odd.csv", index=False)
+    run("project model odd.csv -o out.csv --write imputed")
+    assert pd.read_csv("out.csv")["flow"][:6].tolist() == [-200, 999, -9999] * 2
+
+
+@pytest.mark.parametrize("name", ["table.xlsx", "table.parquet"])
+def test_project_reads_workbooks_and_parquet(folder, model, name):
+    table = folder.assign(site="north")
+    table.to_excel(name, index=False) if name.endswith("xlsx") else table.to_parquet(name)
+    run(f"project model {name} -o out.csv --write imputed")
+    out = pd.read_csv("out.csv", parse_dates=["time"])
+    assert out[["time", "site"]].to_numpy().tolist() == table[["time", "site"]].to_numpy().tolist()
+    np.testing.assert_allclose(out[model.columns_], model.impute(table)[model.columns_], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("in \x1b]0;title\x07\nand more"),
+        MemoryError(),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    ],
+)
+def test_a_failure_is_one_plain_line(folder, monkeypatch, capsys, error):
+    def fail(*_):
+        warnings.warn("about \x1b[2J", stacklevel=1)
+        raise error
+
+    monkeypatch.setattr(SurfaceModel, "fit", fail)
+    monkeypatch.setattr(sys, "argv", ["thesis-ext", "fit", "table.csv", "-o", "new"])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    warning, failure = capsys.readouterr().err.splitlines()
+    assert warning == r"warning: about \x1b[2J" and failure.startswith("error: ") and failure.isprintable()
+
+
 def test_a_model_of_an_array_takes_a_table_without_a_header(folder, model):
     x = folder[model.columns_].to_numpy()
     np.save("x.npy", x)
@@ -131,6 +169,10 @@ def test_idx_and_npy_files_give_the_same_images(folder):
     [
         ("fit table.csv -o ./table.csv", "overwrite the input"),
         ("project model table.csv -o model", "overwrite the input"),
+        ("fit table.csv -o new/../table.csv", "overwrite the input"),
+        ("project model table.csv -o new/../table.csv", "overwrite the input"),
+        ("project model table.csv -o loop.csv", "symbolic links"),
+        ("project model unclosed.npy -o kept.npy", "not an array of numbers"),
         ("fit table.csv -o .", "is a folder"),
         ("fit absent.csv -o kept.npy", "no file at absent.csv"),
         ("fit table.csv -o kept.npy --hidden-sizes 3x4", "whole numbers"),
@@ -150,10 +192,12 @@ def test_bad_input_is_named_and_no_file_changes(folder, tmp_path, line, message)
         np.save(name, array)
     (tmp_path / "cut.npy").write_bytes((tmp_path / "narrow.npy").read_bytes()[:-8])
     (tmp_path / "garbled.csv.gz").write_bytes(gzip.compress(b"a,b")[:10] + b"\xff" * 40)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (tmp_path / "unclosed.npy").write_bytes((tmp_path / "narrow.npy").read_bytes().replace(b"5), }", b"5,  }"))
+    (tmp_path / "loop.csv").symlink_to("loop.csv")
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises((ValueError, OSError), match=message):
         run(line)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def torchrun(line, seconds=180):

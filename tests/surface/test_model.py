@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -49,7 +51,7 @@ def test_columns_are_found_by_name(model, sensors):
         model.project(table.drop(columns="heat"))
     with pytest.raises(ValueError, match="several are called 'heat'"):
         model.project(pd.concat([table, table["heat"]], axis=1))
-    with pytest.raises(ValueError, match="numbers in column 'heat'"):
+    with pytest.raises(ValueError, match="column 'heat': 'high' is not a number"):
         model.project(table.assign(heat="high"))
 
 
@@ -82,6 +84,34 @@ def test_impute_rounds_no_observed_cell(model, sensors, cell, dtype, kept):
     assert after.tolist()[0] == before.tolist()[0] and after.notna().all()
     assert (after.dtype == before.dtype) == kept
     assert model.impute(np.full((1, 6), 2**60 + 1)).tolist() == [[2**60 + 1] * 6]
+
+
+def test_a_polars_frame_is_answered_with_one(model, sensors):
+    table = with_gaps(sensors(30, seed=1), 0.1)
+    frame = pl.from_pandas(table).with_columns(day=pl.col("time").dt.date(), serial=pl.Series([2**60 + 1, None] * 15))
+    for method in (model.project, model.impute):
+        answer = method(frame)
+        assert answer.drop(model.columns_).equals(frame.drop(model.columns_)) and answer.schema == frame.schema
+        np.testing.assert_array_equal(answer[model.columns_], method(table)[model.columns_])
+    assert model.explain(frame)["flagged"].to_list() == model.explain(table)["flagged"].tolist()
+
+
+def test_only_the_fit_s_sentinels_are_gaps_in_later_rows(sensors, tmp_path):
+    table = sensors(200, seed=0)
+    table.loc[:4, "flow"] = -200
+    with pytest.warns(UserWarning, match="-200 was read as missing in 'flow'"):
+        SurfaceModel(**QUICK).fit(table).save(tmp_path / "model")
+    table.loc[:9, "heat"] = -9999
+    filled = SurfaceModel.load(tmp_path / "model").impute(table)
+    assert (filled["flow"] != -200).all() and filled["heat"].equals(table["heat"])
+
+
+def test_numbers_that_are_not_modelled_are_named(sensors):
+    table = sensors(50, seed=0).assign(order_id=range(50), spare=np.nan)
+    with pytest.warns(UserWarning, match="'order_id'.*identifiers|'spare'.*empty") as warned:
+        assert "order_id" not in SurfaceModel(**QUICK).fit(table).columns_
+    assert len(warned) == 2
+    assert "order_id" in SurfaceModel(**QUICK, numeric="Order_ID").fit(table.drop(columns="spare")).columns_
 
 
 def test_a_column_too_small_to_count_is_named():
@@ -159,11 +189,12 @@ def test_in_a_pipeline_on_a_table_with_gaps_and_text(sensors):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda t: t.assign(heat=np.nan), {}, "have none: 'heat'"),
+        (lambda t: t.select_dtypes("number").assign(heat=np.nan).to_numpy(), {}, "have none: 5"),
         (lambda t: t.assign(load=np.inf), {}, "hold inf: 'load'"),
-        (lambda t: t.assign(heat=[*map(str, range(19)), "n/a"]), {}, "'heat' holds numbers as text"),
-        (lambda t: t.astype({"heat": str}), {}, "'heat' holds numbers as text"),
-        (lambda t: t.assign(heat=[f"{n},5" for n in range(20)]), {}, "'heat' holds numbers as text.*'0,5'"),
+        (lambda t: t.assign(heat=[*map(str, range(19)), "ERR"]), {}, "row 19, column 'heat': 'ERR' is not a number"),
+        (lambda t: t.select_dtypes("number").to_numpy(), {"missing": -1}, "missing is for DataFrames"),
+        (lambda t: t, {"hidden_sizes": (65536, 65536)}, "weights, past the limit"),
+        (lambda t: t, {"device": "abacus"}, "cpu, cuda"),
         (lambda t: t[["time", "site"]], {}, "numeric columns"),
         (lambda t: t[["heat", "site"]], {}, "2 columns that vary"),
         (lambda t: t[:2], {}, "3 rows"),
@@ -208,9 +239,35 @@ def test_a_file_from_the_first_release_opens_whole(sensors):
     np.testing.assert_allclose(model.decision_function(table), expected["decision"], atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["layer.decoder.0.weight", "layer.anchors", "scaling.unit", "calibration.limits"])
-def test_a_file_with_a_tensor_cut_short_is_refused(name, tmp_path):
+def test_a_file_from_the_first_release_keeps_what_meant_no_value():
+    model = SurfaceModel.load(FIXTURES / "surface-v1-markers.safetensors")
+    assert model.markers_ == {"a": ["ERR"], "b": ["ERR"], "c": ["ERR", -200]}
+    filled = model.impute(pd.DataFrame({"a": ["ERR", "1.5"], "b": 3, "c": [4.5, -200]}))
+    np.testing.assert_allclose(filled, [[1.5, 3, 4.5]] * 2, rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        *(
+            lambda t, s, name=name: t.update({name: t[name][..., :1]})
+            for name in ("layer.decoder.0.weight", "layer.anchors", "scaling.unit", "calibration.limits")
+        ),
+        lambda t, s: t["layer.decoder.0.weight"].fill_(np.nan),
+        lambda t, s: t["scaling.unit"].zero_(),
+        lambda t, s: t.update({"layer.decoder.0.weight": torch.empty(10**12, 0)}),
+        lambda t, s: s.update(row_shape=[4 * 10**12]),
+        lambda t, s: s.update(row_shape=[-2, -3]),
+        lambda t, s: s.update(columns=["a"]),
+        lambda t, s: s.update(markers=7),
+        lambda t, s: s["resolved"].update(latent_dim_=10**12),
+        lambda t, s: s["layer"].update(prior="high"),
+        lambda t, s: s.pop("parameters"),
+    ],
+)
+def test_a_damaged_file_is_refused_in_one_line(damage, tmp_path):
     tensors, settings = load_model(FIXTURES / "surface-v1.safetensors", "surface model")
-    save_model(tmp_path / "model", "surface model", tensors | {name: tensors[name][..., :1]}, settings)
-    with pytest.raises(ValueError, match="damaged"):
+    damage(tensors, settings)
+    save_model(tmp_path / "model", "surface model", tensors, settings)
+    with pytest.raises(ValueError, match=r"model is damaged: .{10,300}\Z"):
         SurfaceModel.load(tmp_path / "model")

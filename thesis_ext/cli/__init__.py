@@ -3,6 +3,7 @@
 Commands import torch and the features inside their bodies, which keeps `--help` quick.
 """
 
+import re
 import sys
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from thesis_ext.cli.demo import demo
 from thesis_ext.cli.forecast import forecast
 from thesis_ext.cli.info import info
+from thesis_ext.cli.printing import printing_warnings, say
 from thesis_ext.cli.reproduce import reproduce
 from thesis_ext.cli.surface import fit, project
 
@@ -35,6 +37,13 @@ def _group() -> None:
 def main() -> None:
     """Run the command line. Bad input ends with one line that names the cause, and exit status 1."""
     try:
-        app(prog_name="thesis-ext")
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+        with printing_warnings():
+            app(prog_name="thesis-ext")
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+        # Torch reports a failed allocation as a RuntimeError.
+        is_memory = isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error))
+        if isinstance(error, RuntimeError) and not is_memory:
+            raise
+        cause = f"there is not enough memory for this job. {error}" if is_memory else str(error)
+        say(f"error: {' '.join(cause.splitlines())}", err=True)
+        sys.exit(1)

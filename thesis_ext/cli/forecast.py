@@ -1,12 +1,12 @@
 """`thesis-ext forecast`: forecast one column of a file."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from thesis_ext.cli.printing import say
 from thesis_ext.cli.table_options import series_options
 
 if TYPE_CHECKING:
@@ -54,43 +54,37 @@ def forecast(
     if model is not None and (beta_sweep or beta is not None or seed is not None):
         raise ValueError("--beta, --beta-sweep and --seed are for training, and --model does not train")
     from thesis_ext._distributed import torchrun_world
-    from thesis_ext.experiments.harness import usable_device
     from thesis_ext.forecasting import SWEEP_BETAS, Forecaster, outputs
     from thesis_ext.io.columns import find_column
     from thesis_ext.io.series import load_series
 
-    outputs.check_folder(out, file)
+    model = model / outputs.MODEL if model and model.is_dir() else model
+    folder = outputs.Folder(out, trains=model is None, sweeps=beta_sweep)
+    folder.check(file, model)
     with torchrun_world() as world:
-        say: Say = typer.echo if world.leads else lambda line: None
+        tell: Say = say if world.leads else lambda line: None
         if model is None:
             assert target is not None and horizon is not None
-            betas = SWEEP_BETAS if beta_sweep else beta
-            options: dict[str, Any] = {
-                "beta": betas,
-                "keep": reading.get("keep", ()),
-                "device": usable_device(device),
-                "distributed": world.size > 1,
-                "progress": True,
-            }
+            options: dict[str, Any] = {"beta": SWEEP_BETAS if beta_sweep else beta, "device": device, "progress": True}
+            options |= {"keep": reading.get("keep"), "distributed": world.size > 1}
             forecaster = Forecaster(target, horizon, 0.9 if level is None else level, seed or 0, **options)
+            frame, report = load_series(file, **reading)
+            forecaster.missing, forecaster.numeric = report.markers, report.columns
+            tell(str(report))
+            find_column(frame.columns, target, report.left_out)
+            scores: Scores | None = _train(forecaster, frame, tell)
         else:
-            forecaster = Forecaster.load(model / outputs.MODEL if model.is_dir() else model)
+            forecaster = Forecaster.load(model)
             _check_agreement(forecaster, target=target, horizon=horizon, level=level)
-            reading["keep"] = forecaster.keep = [*forecaster.keep, *reading.get("keep", ())]
-        frame, report = load_series(file, **reading)
-        say(str(report))
-        find_column(frame.columns, forecaster.target, report.left_out)
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as cautions:
-            scores = _train(forecaster, frame, say) if model is None else _score_saved(forecaster, frame, say)
-            future = forecaster.predict(frame)
+            forecaster.keep = reading.get("keep")
+            frame, report = load_series(file, **forecaster.reading_options(**reading))
+            tell(str(report))
+            scores = _score_saved(forecaster, frame, tell)
+        future = forecaster.predict(frame)
     if world.leads:
-        names = outputs.write_outputs(
-            out, forecaster, frame, future, scores, report.as_dict(), model is None, beta_sweep
-        )
+        folder.write(forecaster, frame, future, scores, report.as_dict())
         _print_forecast(forecaster, frame, future)
-        for caution in dict.fromkeys(str(each.message) for each in cautions):
-            typer.echo(f"Note: {caution}.")
-        typer.echo(f"\nWrote {', '.join(names)} to {out}")
+        say(f"\nWrote {', '.join(folder.names)} to {out}")
 
 
 def _check_agreement(forecaster: "Forecaster", **given: object) -> None:
@@ -101,36 +95,36 @@ def _check_agreement(forecaster: "Forecaster", **given: object) -> None:
             raise ValueError(f"the saved model's {name} is {saved!r}, not {value!r}; train a new one without --model")
 
 
-def _train(forecaster: "Forecaster", frame: "pd.DataFrame", say: Say) -> "Scores":
-    say("\nBacktesting: fitting on the earlier rows, and forecasting the latest ...")
+def _train(forecaster: "Forecaster", frame: "pd.DataFrame", tell: Say) -> "Scores":
+    tell("\nBacktesting: fitting on the earlier rows, and forecasting the latest ...")
     scores = forecaster.backtest_scores(frame)
-    say(str(scores))
-    say("\nFitting on all rows ...")
+    tell(str(scores))
+    tell("\nFitting on all rows ...")
     fit = forecaster.fit(frame).report_
     for name, reason in fit["left_out"].items():
-        say(f"Left out {name!r}: {reason}.")
+        tell(f"Left out {name!r}: {reason}.")
     if fit["off_step"]:
-        say(f"Values of the target that were dropped because they lie between its steps: {fit['off_step']:,}.")
+        tell(f"Values of the target that were dropped because they lie between its steps: {fit['off_step']:,}.")
     if fit["spikes_clipped"]:
-        say(f"Values of the target so extreme that they were clipped for training: {fit['spikes_clipped']:,}.")
+        tell(f"Values of the target so extreme that they were clipped for training: {fit['spikes_clipped']:,}.")
     return scores
 
 
-def _score_saved(forecaster: "Forecaster", frame: "pd.DataFrame", say: Say) -> "Scores | None":
+def _score_saved(forecaster: "Forecaster", frame: "pd.DataFrame", tell: Say) -> "Scores | None":
     from thesis_ext.forecasting import NothingToScore
 
     try:
         scores = forecaster.evaluate(frame)
     except NothingToScore as reason:
-        say(f"\nNo backtest: {reason}.\n")
+        tell(f"\nNo backtest: {reason}.\n")
         return None
-    say(f"\nBacktest on the rows that are newer than the model:\n{scores}\n")
+    tell(f"\nBacktest on the rows that are newer than the model:\n{scores}\n")
     return scores
 
 
 def _print_forecast(forecaster: "Forecaster", frame: "pd.DataFrame", future: "pd.DataFrame") -> None:
-    typer.echo(forecaster.describe())
+    say(forecaster.describe())
     if future.index[0] <= frame.index[-1]:
-        typer.echo("The target is empty in the file's last rows, so the forecast starts after its last value.")
-    typer.echo(f"\nForecast, with {100 * forecaster.level:g}% intervals:")
-    typer.echo(future.rename_axis(None).to_string(max_rows=12, float_format="{:.6g}".format))
+        say("The target is empty in the file's last rows, so the forecast starts after its last value.")
+    say(f"\nForecast, with {100 * forecaster.level:g}% intervals:")
+    say(future.rename_axis(None).to_string(max_rows=12, float_format="{:.6g}".format))

@@ -2,7 +2,7 @@
 
 import platform
 
-import typer
+from thesis_ext.cli.printing import say
 
 
 def info() -> None:
@@ -30,4 +30,4 @@ def info() -> None:
     if not torch.cuda.device_count():
         lines["device cuda"] = "none found" if torch.backends.cuda.is_built() else "none; this PyTorch has no CUDA"
     for label, text in lines.items():
-        typer.echo(f"{label:<16} {text}")
+        say(f"{label:<16} {text}")

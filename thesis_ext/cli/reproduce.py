@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from thesis_ext._checks import usable_device
+from thesis_ext._terminal import printable
+from thesis_ext.cli.printing import say
+
 if TYPE_CHECKING:
     from thesis_ext.experiments.harness import Mode
     from thesis_ext.experiments.report import Table
@@ -41,14 +45,14 @@ def reproduce(
     """
     if quick and thesis:
         raise ValueError("--quick and --thesis exclude each other; give one of them")
-    from thesis_ext.experiments.harness import Run, run_experiment, usable_device
+    from thesis_ext.experiments.harness import Run, run_experiment
 
     mode: Mode = "quick" if quick else "thesis" if thesis else "default"
     out = out or Path("results", name.value if mode == "default" else f"{name.value}-{mode}")
-    run = Run(out, data, seed, usable_device(device), mode, log=lambda line: typer.echo(line, err=True))
+    run = Run(out, data, seed, usable_device(device), mode, log=lambda line: say(line, err=True))
     for table in run_experiment(name.value, run).tables:
         _print_table(table)
-    typer.echo(f"\nWrote results.json, table.md and the plots to {out}")
+    say(f"\nWrote results.json, table.md and the plots to {out}")
 
 
 def _print_table(table: "Table") -> None:
@@ -61,8 +65,8 @@ def _print_table(table: "Table") -> None:
     for column in table.columns:
         grid.add_column(column, overflow="fold")
     for row in table.text_rows():
-        grid.add_row(*row)
-    console.print(f"\n{table.title}", style="bold")
+        grid.add_row(*map(printable, row))
+    console.print(printable(f"\n{table.title}"), style="bold")
     console.print(grid)
     for note in table.notes:
-        console.print(note)
+        console.print(printable(note))

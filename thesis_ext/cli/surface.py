@@ -1,13 +1,14 @@
 """`thesis-ext fit` and `thesis-ext project`: learn a surface from a file, and project files onto it."""
 
 import time
-import warnings
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from thesis_ext._checks import usable_device
+from thesis_ext.cli.printing import say
 from thesis_ext.cli.table_options import table_options
 
 if TYPE_CHECKING:
@@ -56,27 +57,25 @@ def fit(
     if not all(width.isdecimal() for width in widths):
         raise ValueError(f"--hidden-sizes takes whole numbers such as 300,700, not {hidden_sizes!r}")
     from thesis_ext._distributed import torchrun_world
-    from thesis_ext.experiments.harness import usable_device
-    from thesis_ext.surface.files import check_output, read_source
+    from thesis_ext.io.outputs import check_outputs
+    from thesis_ext.surface.files import read_source
     from thesis_ext.surface.model import SurfaceModel
 
-    check_output(out, data)
+    check_outputs([out], [data])
     with torchrun_world() as world:
         model = SurfaceModel(latent_dim, tuple(map(int, widths)), epochs, activation=activation.lower())
         model.set_params(scale=scale.value, false_alarm_rate=false_alarm_rate, random_state=seed)
         model.set_params(device=str(usable_device(device)), distributed=world.size > 1)
         source = read_source(data, reading)
         if world.leads:
-            typer.echo(source.description)
+            say(source.description)
         start = time.perf_counter()
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as cautions:
-            model.fit(source.rows)
+        if source.table:  # The reader has settled these, and the model must remember them.
+            model.set_params(missing=source.table.report.markers, keep="all", numeric=source.table.report.columns)
+        model.fit(source.rows)
     if world.leads:
-        model.gap_rules_ = source.gap_rules
         model.save(out)
-        for caution in cautions:
-            typer.echo(f"warning: {caution.message}", err=True)
-        typer.echo(f"{_describe(model, time.perf_counter() - start)}\nWrote {out}")
+        say(f"{_describe(model, time.perf_counter() - start)}\nWrote {out}")
 
 
 def _describe(model: "SurfaceModel", seconds: float) -> str:
@@ -107,24 +106,24 @@ def project(
 ) -> None:
     """Move each row of a file to the nearest point of a surface. Text and time columns pass through."""
     from thesis_ext._distributed import torchrun_world
-    from thesis_ext.experiments.harness import usable_device
-    from thesis_ext.surface.files import check_output, read_source, write_answers
+    from thesis_ext.io.outputs import check_outputs
+    from thesis_ext.surface.files import read_source, write_answers
     from thesis_ext.surface.model import SurfaceModel
 
-    check_output(out, data, model)
+    check_outputs([out], [data, model])
     with torchrun_world() as world:
-        surface = SurfaceModel.load(model)
+        surface = SurfaceModel.load(model).set_params(keep=reading.get("keep"))
         surface.layer_.to(usable_device(device))
         source = read_source(data, reading, surface)
         if world.leads:
-            typer.echo(source.description)
+            say(source.description)
         start = time.perf_counter()
         noted = write_answers(surface, source, write.value, out, world)
     if not world.leads:
         return
-    typer.echo(f"Wrote the {write.value} rows" if write is Answer.IMPUTED else f"Wrote the {write.value}", nl=False)
-    typer.echo(f" to {out}: {len(source.rows):,} rows in {time.perf_counter() - start:.1f} s")
+    what = f"{write.value} rows" if write is Answer.IMPUTED else write.value
+    say(f"Wrote the {what} to {out}: {len(source.rows):,} rows in {time.perf_counter() - start:.1f} s")
     if write is Answer.SCORES:
-        typer.echo(f"Flagged, with a score below {surface.offset_:.4g}: {noted:,} ({noted / len(source.rows):.1%})")
+        say(f"Flagged, with a score below {surface.offset_:.4g}: {noted:,} ({noted / len(source.rows):.1%})")
     elif noted:
-        typer.echo(f"Rows left without an answer, because they are empty or hold an infinity: {noted:,}")
+        say(f"Rows left without an answer, because they are empty or hold an infinity: {noted:,}")

@@ -19,11 +19,13 @@ _TABLE_FLAGS = {
     "encoding": (str, "NAME", "The file's text encoding, such as cp1251 or shift_jis."),
     "separator": (str, "CHAR", "What separates cells: one character, 'tab' or 'space'."),
     "header": (int, "LINE", "The line that holds the column names, from 1; 0 if there is none."),
+    "sheet": (str, "NAME", "The sheet to read, in a workbook with several tables."),
     "decimal": (str, ".|,", "The decimal mark."),
     "missing": (list[str], "VALUE", "A word or number that means 'no value'. May be repeated."),
-    "keep": (list[float], "NUMBER", "A number that is data although it looks like a missing code. May be repeated."),
+    "keep": (list[str], "NUMBER|all", "A number that is data although it looks like a sentinel. May be repeated."),
     "numeric": (list[str], "COLUMN", "A column of measurements that looks like labels or times. May be repeated."),
     "ignore": (list[str], "COLUMN", "A column that is not a measurement. May be repeated."),
+    "columns": (list[str], "COLUMN", "Read no other columns as measurements. May be repeated."),
     "where": (list[str], "COLUMN=VALUE", "Read only the rows with this cell. May be repeated."),
 }
 _SERIES_FLAGS = {

@@ -26,8 +26,9 @@ import torch
 from matplotlib.figure import Figure
 
 from thesis_ext import __version__, _plotting
-from thesis_ext.experiments.report import Report
+from thesis_ext.experiments.report import FILES, Report, is_result
 from thesis_ext.experiments.stages import fingerprint, load_stage, save_stage
+from thesis_ext.io.outputs import check_outputs
 
 T = TypeVar("T")
 Mode = Literal["quick", "default", "thesis"]
@@ -81,26 +82,15 @@ class Run:
 
     def figure(self, name: str, size: tuple[float, float] = (7.0, 4.2)) -> AbstractContextManager[Figure]:
         """A figure of `size` inches in the common style, saved as NAME.png when its block ends."""
-        return _plotting.figure(self.out / f"{name}.png", size)
-
-
-def usable_device(name: str) -> torch.device:
-    """Parse "cpu", "cuda" or "cuda:N". Raises `ValueError` for any other name, or a GPU that is not there."""
-    match = re.fullmatch(r"cpu|cuda(?::(0|[1-9][0-9]*))?", name.strip().lower())
-    if match is None:
-        raise ValueError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
-    if match[0] != "cpu" and int(match[1] or 0) >= torch.cuda.device_count():
-        raise ValueError(f"there is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device(match[0])
+        check_outputs([path := self.out / f"{name}.png"], [self.data])
+        return _plotting.figure(path, size)
 
 
 def run_experiment(name: str, run: Run) -> Report:
     """Run the driver `name`, and write results.json and table.md beside its plots in `run.out`."""
     if run.data is not None and not run.data.exists():
         raise FileNotFoundError(f"there is no file or folder at {run.data}")
-    if run.out.exists() and not run.out.is_dir():
-        raise NotADirectoryError(f"{run.out} is a file; the output needs a folder")
-    run.out.mkdir(parents=True, exist_ok=True)
+    check_outputs([run.out / name for name in FILES], [run.data], is_result)
     report: Report = import_module(f"thesis_ext.experiments.{name}").reproduce(run)
     report.write(run.out, {"experiment": name, **run.settings()})
     return report

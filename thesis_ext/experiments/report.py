@@ -1,16 +1,15 @@
 """What a driver hands back, and the two files it becomes: results.json and table.md."""
 
-import dataclasses
-import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thesis_ext.io.atomic import atomic_path
+from thesis_ext.io.atomic import atomic_paths
+from thesis_ext.io.json_file import has_keys, strict_json
 
 Cell = str | float | None
+FILES = RESULTS, TABLE = "results.json", "table.md"
 
 
 @dataclass(frozen=True)
@@ -41,15 +40,16 @@ class Report:
     results: Mapping[str, Any]
 
     def write(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        """Write both files atomically. The JSON is strict: NaN becomes null, and infinities "inf" and "-inf"."""
-        document = _plain({"settings": settings, "results": self.results, "tables": self.tables})
-        texts = {
-            "results.json": json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n",
-            "table.md": "\n".join(table.markdown() for table in self.tables),
-        }
-        for name, text in texts.items():
-            with atomic_path(folder / name) as temporary:
-                temporary.write_text(text, encoding="utf-8")
+        """Write both files, together or not at all."""
+        record = {"settings": settings, "results": self.results, "tables": self.tables}
+        with atomic_paths([folder / name for name in FILES]) as (results, table):
+            results.write_text(strict_json(record), encoding="utf-8")
+            table.write_text("\n".join(each.markdown() for each in self.tables), encoding="utf-8")
+
+
+def is_result(path: Path) -> bool:
+    """Whether one of `FILES` is an earlier report's."""
+    return has_keys(path.with_name(RESULTS), {"settings", "results", "tables"})
 
 
 def _cell_text(cell: Cell) -> str:
@@ -60,17 +60,3 @@ def _cell_text(cell: Cell) -> str:
     if isinstance(cell, int) or abs(cell) >= 1000:
         return f"{cell:,.0f}".replace("inf", "∞")
     return f"{cell:.4g}"
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = dataclasses.asdict(value)
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    return value

@@ -52,10 +52,9 @@ def fit_model(history: History, horizon: int, level: float, effort: Effort) -> t
         "rows": len(history.index),
         "missing": len(history.index) - len(known),
         "gaps": int(np.count_nonzero(absent)),
-        "duplicates": history.duplicates,
+        "duplicates": history.reading.duplicates,
         "off_step": history.off_step,
-        "missing_codes": history.codes,
-        "ranges": _ranges(history, layout.columns[1:]),
+        "markers": history.reading.markers,
         "spikes_clipped": clipped,
         "columns": layout.columns[1:],
         "left_out": left_out,
@@ -75,11 +74,6 @@ def check_rows(history: History, needed: int, purpose: str) -> None:
         raise ValueError(
             f"{purpose} needs at least {needed:,} rows with a value of {history.target.name!r}, but there are {rows:,}"
         )
-
-
-def _ranges(history: History, others: list[str]) -> dict[str, list[float]]:
-    columns = [history.target, *(history.others[name] for name in others)]
-    return {str(column.name): [float(column.min()), float(column.max())] for column in columns}
 
 
 def _without_spikes(grid: Grid) -> tuple[Grid, int]:

@@ -1,33 +1,32 @@
 """`Forecaster`: checks its arguments, then fits, forecasts, backtests and saves."""
 
-import math
+import copy
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 from threadpoolctl import threadpool_limits
 
-from thesis_ext._checks import whole_number
+from thesis_ext._checks import fraction, non_negative, usable_device, whole_number
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
-from thesis_ext.io.model_file import load_model, save_model
+from thesis_ext.io.model_file import restore_model, save_model
+from thesis_ext.io.options import Keep, Missing, Names, SeriesOptions, TableOptions, as_fitted, as_saved, check_options
 from thesis_ext.io.step import infer_step
 
-from .codes import Codes, describe_codes
 from .fitting import check_rows, fit_model
 from .frames import Frame, History, read_history
 from .grid import WINDOW, build_grid
-from .layout import rows_needed
+from .layout import MOST_HORIZON, rows_needed
 from .learning import Effort
 from .model import MODEL, Model
 from .scores import Scores, score_model
 
 DEFAULT_BETAS = (0.01, 0.1, 1.0)
 SWEEP_BETAS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
-MOST_HORIZON = 2000
 _KIND = "forecaster"
 _LEAST_SCORED_ROWS = 4
 
@@ -37,7 +36,7 @@ class Forecaster:
 
     A `CausalIB` corrects a blend of ridge regression and naive forecasts, as far as validation rows bear it out.
     Frames need times, in their index or in one column. Rows may come in any order, and have gaps and missing values.
-    A code such as -9999 is read as missing, with a warning, by the same rules as in `read_series`.
+    Columns, sentinel values such as -9999 and repeated times follow the rules of `read_series`. Polars frames work too.
 
     Args:
         target: The column to forecast, in any letter case.
@@ -46,7 +45,7 @@ class Forecaster:
         random_state: Seeds the training. Equal seeds give equal results, for equal numbers of threads.
         beta: The weight of the KL term, or several to choose from. By default 0.01, 0.1 and 1 are tried.
         max_steps: The most training steps for each β. Training usually stops well before.
-        keep: Numbers that are data although they look like a code for "no value".
+        missing, keep, numeric: As for `read_series`. In newer frames, only what meant "no value" in the fit does so.
         device: Where to train. Forecasts are always made on the CPU.
         distributed: Share each batch among the processes of the default torch.distributed group. Each must fit the
             same frame, and each ends with the same model.
@@ -67,22 +66,24 @@ class Forecaster:
         *,
         beta: float | Sequence[float] | None = None,
         max_steps: int = 3000,
-        keep: float | Sequence[float] = (),
+        missing: Missing = None,
+        keep: Keep = None,
+        numeric: Names = None,
         device: str | torch.device = "cpu",
         distributed: bool = False,
         progress: bool = False,
     ) -> None:
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, as 0.9 does for 90% intervals, got {level!r}")
-        self.target, self.level = target, float(level)
+        self.target, self.level = target, fraction("level", level)
         self.horizon = whole_number("horizon", horizon, 1, MOST_HORIZON)
         self.random_state = whole_number("random_state", random_state, 0, 2**32 - 1)
         self.max_steps = whole_number("max_steps", max_steps, 1, 10**7)
-        self.beta: float | list[float] | None = None if beta is None else np.asarray(beta, np.float64).tolist()
-        if not self._betas() or not all(0 <= each < math.inf for each in self._betas()):
-            raise ValueError(f"beta must be one or more finite numbers, none negative, got {beta!r}")
-        self.keep: list[float] = np.asarray(keep, np.float64).ravel().tolist()
-        self.device, self.distributed, self.progress = _training_device(device), distributed, progress
+        betas = [] if beta is None else [non_negative("beta", each) for each in np.ravel(np.asarray(beta, object))]
+        if beta is not None and not betas:
+            raise ValueError("expected beta to be one or more numbers, got none")
+        self.beta = None if beta is None else betas if np.ndim(beta) else betas[0]
+        self.missing, self.keep, self.numeric = missing, keep, numeric
+        check_options(self._given(), TableOptions)
+        self.device, self.distributed, self.progress = usable_device(device), distributed, progress
         self._model: Model | None = None
 
     def fit(self, frame: Frame) -> Self:
@@ -92,12 +93,12 @@ class Forecaster:
             ValueError: If the target is absent or not numeric, has fewer than 2·horizon + 16 values, or has very
                 uneven times; or if `beta` is one number, and the code collapses under it.
         """
-        return self._fit(_read(frame, self.target, Codes(self.keep)))
+        return self._fit(_read(frame, self.target, self._given()))
 
     def predict(self, frame: Frame) -> pd.DataFrame:
         """Forecast the `horizon` steps after the target's last value in `frame`, without training.
 
-        Warns of missing codes, of columns with no recent values, and if the series no longer behaves as in the fit.
+        Warns of columns with no recent values, and if the series no longer behaves as in the fit.
 
         Returns:
             Columns mean, lower and upper, in the target's units, indexed by time in the frame's zone.
@@ -105,7 +106,7 @@ class Forecaster:
         Raises:
             ValueError: If `frame` lacks a column that the fit used, has another step, or is too short.
         """
-        model, history = self._fitted(), self._suited(_read(frame, self.target, self._codes()))
+        model, history = self._fitted(), self._suited(_read(frame, self.target, self.reading_options()))
         grid = build_grid(history, model.layout)
         for caution in model.cautions(grid):
             warnings.warn(caution, stacklevel=2)
@@ -118,7 +119,7 @@ class Forecaster:
 
         Raises `NothingToScore`, a ValueError, if there are none.
         """
-        model, history = self._fitted(), self._suited(_read(frame, self.target, self._codes()))
+        model, history = self._fitted(), self._suited(_read(frame, self.target, self.reading_options()))
         first = history.known[model.rows_needed - 1]
         return score_model(model, history, max(history.as_time(self.report_["end"]), first))
 
@@ -134,7 +135,7 @@ class Forecaster:
 
     def backtest_scores(self, frame: Frame, start: pd.Timestamp | str | None = None) -> Scores:
         """`backtest`, with the scores of each lead and a verdict."""
-        history = read_history(frame, self.target, Codes(self.keep))
+        history = _read(frame, self.target, self._given())
         known, needed = history.known, rows_needed(self.horizon)
         if start is None:
             check_rows(history, needed + _LEAST_SCORED_ROWS, f"backtesting a horizon of {self.horizon:,}")
@@ -146,14 +147,20 @@ class Forecaster:
                     f"start must leave at least {needed:,} rows to fit on and one to score, but {start} leaves "
                     f"{rows:,} and {len(known) - rows:,}"
                 )
-        clone = Forecaster(**self._settings(), device=self.device, distributed=self.distributed, progress=self.progress)
-        # Read afresh, so that later rows have no say even in which of the earlier numbers are codes.
-        clone._fit(read_history(frame, self.target, Codes(self.keep), until=known[rows - 1]))
-        return score_model(clone._fitted(), _read(frame, self.target, clone._codes()), known[rows - 1])
+        # The earlier rows are read afresh, as a fit would read them. Later ones can only expose more sentinels.
+        clone = copy.copy(self)
+        clone.missing = history.reading.markers
+        clone._fit(read_history(frame, self.target, clone._given(), until=known[rows - 1]))
+        scored = read_history(frame, self.target, clone.reading_options())
+        return score_model(clone._fitted(), scored, known[rows - 1])
 
     def observed(self, frame: Frame) -> pd.Series:
-        """The target as `predict` reads it from `frame`: one row for each step, in order, with NaN for codes."""
-        return read_history(frame, self.target, self._codes()).target
+        """The target as `predict` reads it from `frame`: one row for each step, in order, with NaN for sentinels."""
+        return read_history(frame, self.target, self.reading_options()).target
+
+    def reading_options(self, **options: Unpack[SeriesOptions]) -> Any:
+        """Keywords for `read_series` that read a newer file as the fit's data were: the same columns and sentinels."""
+        return as_fitted(self._fitted().layout.columns, self.report_["markers"], {"keep": self.keep, **options})
 
     def describe(self) -> str:
         """In plain words, what the fitted forecast consists of, and why."""
@@ -175,13 +182,18 @@ class Forecaster:
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """Read a file that `save` wrote. Raises ValueError if it is damaged or holds another kind of model."""
-        tensors, settings = load_model(path, _KIND)
-        try:
-            forecaster = cls(**settings["forecaster"])
-            forecaster._model = Model.from_parts(tensors, settings["model"], forecaster.level)
-            forecaster.report_ = settings["report"]
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise ValueError(f"the forecaster in {path} is damaged ({error!r})") from error
+        return restore_model(path, _KIND, cls._rebuild)
+
+    @classmethod
+    def _rebuild(cls, tensors: dict[str, torch.Tensor], settings: dict[str, Any]) -> Self:
+        forecaster = cls(**settings["forecaster"])
+        forecaster._model = Model.from_parts(tensors, settings["model"], forecaster.level)
+        forecaster.report_ = report = settings["report"]
+        report.setdefault("markers", report.pop("missing_codes", {}))  # Format 1 has the latter.
+        if forecaster._model.layout.horizon != forecaster.horizon:
+            raise ValueError("it gives two horizons")
+        # Each of these fails on a damaged report.
+        forecaster.describe(), forecaster.reading_options(), pd.Timestamp(report["end"])
         return forecaster
 
     def __repr__(self) -> str:
@@ -189,8 +201,8 @@ class Forecaster:
 
     def _fit(self, history: History) -> Self:
         world = World.of(self.distributed)
-        if len(set(world.gather((len(history.known), history.known[-1])))) > 1:
-            raise ValueError("with distributed=True, every process must be given the same frame")
+        arrays = history.index.to_numpy("M8[us]"), history.target.to_numpy(), history.others.to_numpy()
+        world.require_same("frame", [list(history.others.columns), *arrays])
         progress = self.progress and world.leads
         effort = Effort(self._betas(), self.max_steps, self.random_state, self.device, world, progress)
         # The ridge search makes many small calls to NumPy's and SciPy's BLAS, whose threads only hinder each other.
@@ -207,18 +219,17 @@ class Forecaster:
     def _betas(self) -> Sequence[float]:
         return DEFAULT_BETAS if self.beta is None else np.ravel(self.beta).tolist()
 
+    def _given(self) -> TableOptions:
+        return {"missing": self.missing, "keep": self.keep, "numeric": self.numeric}
+
     def _settings(self) -> dict[str, Any]:
-        names = "horizon", "level", "random_state", "beta", "max_steps", "keep"
-        return {"target": str(self.target)} | {name: getattr(self, name) for name in names}
+        names = "horizon", "level", "random_state", "beta", "max_steps"
+        return {"target": str(self.target)} | {name: getattr(self, name) for name in names} | as_saved(self._given())
 
     def _fitted(self) -> Model:
         if self._model is None:
             raise ValueError("this Forecaster is not fitted; call fit first, or read a saved one with Forecaster.load")
         return self._model
-
-    def _codes(self) -> Codes:
-        self._fitted()
-        return Codes(self.keep, self.report_.get("missing_codes", {}), self.report_.get("ranges", {}))
 
     def _suited(self, history: History) -> History:
         layout = self._fitted().layout
@@ -231,18 +242,8 @@ class Forecaster:
         return history
 
 
-def _read(frame: Frame, target: str, codes: Codes) -> History:
-    history = read_history(frame, target, codes)
-    for sentence in describe_codes(history.codes):
-        warnings.warn(sentence, stacklevel=3)
+def _read(frame: Frame, target: str, options: TableOptions) -> History:
+    history = read_history(frame, target, options)
+    for message in history.reading.warnings:
+        warnings.warn(message, stacklevel=3)
     return history
-
-
-def _training_device(name: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise ValueError(f"device must name a torch device, such as cpu or cuda, got {name!r}") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"there is no device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
-    return device

@@ -8,13 +8,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from thesis_ext.io.columns import find_column, listing
+from thesis_ext.io.frames import frame_numbers, from_polars
+from thesis_ext.io.options import TableOptions, as_list
+from thesis_ext.io.repeated_times import drop_timeless, one_row_per_time
+from thesis_ext.io.report import Report
 from thesis_ext.io.step import Step, infer_step
-
-from .codes import Codes
 
 Frame = pd.DataFrame | pd.Series
 _LARGEST = 1e100  # Anything larger is as good as infinite: its square would overflow.
-_MOST_CONFLICTS = 0.25  # When a larger share of the times have differing values, the frame holds several series.
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,7 @@ class History:
 
     target: pd.Series
     others: pd.DataFrame
-    duplicates: int  # Rows merged into another with the same time.
-    left_out: dict[str, str]  # Why each other column cannot be used.
-    codes: dict[str, list[float]]  # The numbers that were read as missing, in each column that has any.
+    reading: Report  # What was merged, left out or read as missing.
     off_step: int = 0  # Values of the target that were dropped because they lie between its steps.
 
     @property
@@ -49,43 +48,44 @@ class History:
         return stamp.tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
 
 
-def read_history(frame: Frame, target: str, codes: Codes, until: pd.Timestamp | None = None) -> History:
-    """Sort the rows, average those with the same time, and read infinities and codes as missing. `frame` is unchanged.
+def read_history(frame: Frame, target: str, options: TableOptions, until: pd.Timestamp | None = None) -> History:
+    """Read a frame by the rules for a file's series, with infinities as missing. `frame` is unchanged.
 
     Rows after `until` are not looked at.
     Raises ValueError if the frame has no times, no values of `target`, or several series in one column.
     """
     if isinstance(frame, pd.Series):
         frame = frame.to_frame(target if frame.name is None else frame.name)
-    if not isinstance(frame, pd.DataFrame):
-        raise TypeError(f"expected a pandas DataFrame, got {type(frame).__name__}; read_series reads one from a file")
-    frame = _on_time_axis(frame)
-    frame = frame if until is None else frame.loc[frame.index <= until]
+    if not isinstance(frame := from_polars(frame), pd.DataFrame):
+        raise TypeError(f"expected a DataFrame, got {type(frame).__name__}; read_series reads one from a file")
+    frame, times = _without_times(frame)
+    report = Report(time_columns=[str(times.name or "the index")])
+    frame, times = drop_timeless(frame, np.asarray(times.isna()), report), times.dropna()
+    if until is not None:
+        frame, times = frame.loc[times <= until], times[times <= until]
     name = str(find_column(frame.columns, target))
-    numbers, left_out = _numeric_columns(frame)
-    if name in left_out:
-        raise ValueError(f"column {name!r} cannot be forecast: {left_out[name]}")
-    numbers, found = codes.blank(numbers)
-    merged = _merge_repeats(numbers, name)
-    history = History(merged[name], merged.drop(columns=name), len(numbers) - len(merged), left_out, found)
+    numbers = frame_numbers(frame, options | {"numeric": [name, *as_list(options.get("numeric"))]}, report, True)
+    merged = one_row_per_time(numbers.where(numbers.abs() < _LARGEST), times, frame, None, report)
+    history = History(merged[name], merged.drop(columns=name), report)
     if history.known.empty:
-        but = f"other than the missing code {found[name][0]:.10g}" if name in found else f"below {_LARGEST:g}"
-        raise ValueError(f"column {name!r} has no values that are numbers {but}")
+        raise ValueError(
+            "; ".join([f"column {name!r} has no values that are numbers below {_LARGEST:g}", *report.warnings])
+        )
     return _on_the_target_s_step(history.between(history.known[0], history.known[-1]))
 
 
-def _on_time_axis(frame: pd.DataFrame) -> pd.DataFrame:
-    if (times := _as_times(frame.index)) is None:
-        found = {name: each for name, column in frame.items() if (each := _as_times(pd.Index(column))) is not None}
-        if len(found) != 1:
-            problem = f"several columns of times ({listing(found)})" if found else "no times in its index or columns"
-            raise ValueError(
-                f"the frame has {problem}; give it a DatetimeIndex, as in "
-                "frame.set_index(pd.to_datetime(frame['date'])), or read its file with read_series"
-            )
-        name, times = found.popitem()
-        frame = frame.drop(columns=name)
-    return frame.set_axis(times).loc[times.notna()]
+def _without_times(frame: pd.DataFrame) -> tuple[pd.DataFrame, pd.DatetimeIndex]:
+    if (times := _as_times(frame.index)) is not None:
+        return frame, times
+    found = {name: each for name, column in frame.items() if (each := _as_times(pd.Index(column))) is not None}
+    if len(found) != 1:
+        problem = f"several columns of times ({listing(found)})" if found else "no times in its index or columns"
+        raise ValueError(
+            f"the frame has {problem}; give it a DatetimeIndex, as in "
+            "frame.set_index(pd.to_datetime(frame['date'])), or read its file with read_series"
+        )
+    name, times = found.popitem()
+    return frame.drop(columns=name), times
 
 
 def _as_times(values: pd.Index) -> pd.DatetimeIndex | None:
@@ -134,34 +134,3 @@ def _off_step(step: Step, times: pd.DatetimeIndex) -> NDArray[np.bool_]:
 def _to_neighbours(step: Step, index: pd.DatetimeIndex) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     distances = step.distances(index)
     return np.append(np.inf, distances), np.append(distances, np.inf)
-
-
-def _numeric_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
-    names = pd.Index([str(name) for name in frame.columns])
-    numbers, left_out = {}, {}
-    for name, repeated, (_, column) in zip(names, names.duplicated(keep=False), frame.items(), strict=True):
-        if repeated:
-            left_out[name] = "several columns have this name"
-        elif column.dtype.kind not in "biufO":
-            left_out[name] = f"it holds {column.dtype}, not real numbers"
-        else:
-            try:
-                values = pd.to_numeric(column).to_numpy(np.float64, na_value=np.nan)
-            except (ValueError, TypeError):
-                left_out[name] = "it holds text that is not a number"
-            else:
-                numbers[name] = np.where(np.abs(values) < _LARGEST, values, np.nan)
-    return pd.DataFrame(numbers, index=frame.index), left_out
-
-
-def _merge_repeats(numbers: pd.DataFrame, target: str) -> pd.DataFrame:
-    if numbers.index.is_unique:
-        return numbers.sort_index()
-    groups = numbers.groupby(level=0)
-    differing = groups[target].max() > groups[target].min()
-    if differing.mean() > _MOST_CONFLICTS:
-        raise ValueError(
-            f"{differing.sum():,} times have several different values of {target!r}, such as {differing.idxmax()}; "
-            "select one series, or combine the rows, as in frame.groupby(level=0).sum()"
-        )
-    return groups.mean()

@@ -64,19 +64,12 @@ def build_grid(history: History, layout: Layout) -> Grid:
     """Place `history` on the layout's grid. Raises ValueError if a column of the layout is missing."""
     places = _places(history.index, layout)
     values = np.full((places[-1] + 1 + layout.horizon, len(layout.columns)), np.nan)
-    names = [_find_input(history, name) for name in layout.columns[1:]]
+    names = [find_column(history.others.columns, name) for name in layout.columns[1:]]
     values[places] = (np.column_stack([history.target, history.others[names]]) - layout.centres) / layout.scales
     target, others = values[:, 0].copy(), values[:, 1:]
     held = pd.DataFrame(others).ffill().fillna(0.0).to_numpy(np.float64).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
     seconds = _seconds(history.index, places, len(target), layout)
     return Grid(layout, places, target, _fill(target, layout.fill_season), held, np.isnan(others), seconds)
-
-
-def _find_input(history: History, name: str) -> str:
-    found = str(find_column([*history.others.columns, *history.left_out], name))
-    if found in history.left_out:
-        raise ValueError(f"the model needs column {found!r}, but {history.left_out[found]}")
-    return found
 
 
 def _places(index: pd.DatetimeIndex, layout: Layout) -> Ints:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from thesis_ext._checks import whole_number
 from thesis_ext.io.step import Step, infer_step
 
 from .frames import History
@@ -16,6 +17,7 @@ Ints = NDArray[np.int64]
 
 CYCLE_SECONDS = {"hour": 3600.0, "day": 86400.0, "week": 7 * 86400.0, "year": 365.2425 * 86400}
 MOST_COLUMNS = 32
+MOST_HORIZON = 2000
 MOST_STEPS = 200_000
 _LONGEST_SEASON = 2016  # A week of five-minute steps.
 _LEAST_ORIGINS = 8
@@ -43,7 +45,17 @@ class Layout:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Layout":
-        return cls(**{**fields, "step": Step(**fields["step"])})
+        """A saved layout. Raises ValueError for a size that no fit gives, since arrays are allocated by it."""
+        layout = cls(**{**fields, "step": Step(**fields["step"])})
+        whole_number("the horizon", layout.horizon, 1, MOST_HORIZON)
+        whole_number("the steps looked back", layout.reach, 1, max(4 * _LONGEST_SEASON, 2 * MOST_HORIZON))
+        whole_number("the number of columns", len(layout.columns), 1, 1 + MOST_COLUMNS)
+        whole_number("the step", layout.step.size, 1)
+        for season in (*layout.seasons, layout.fill_season):
+            whole_number("a season", season, 1, layout.reach)
+        if min(layout.scales + layout.changes) <= 0:
+            raise ValueError("a column's scale is not positive")
+        return layout
 
 
 def rows_needed(horizon: int) -> int:
@@ -77,7 +89,7 @@ def plan_layout(history: History, training: History, horizon: int) -> tuple[Layo
     step = _regular_step(history.known)
     rows = len(history.known)
     seasons = _seasons(step, rows, len(training.known))
-    left_out = history.left_out | _unusable_columns(training, history.others.iloc[len(training.index) :])
+    left_out = history.reading.left_out | _unusable_columns(training, history.others.iloc[len(training.index) :])
     others = [name for name in training.others if name not in left_out]
     columns = [training.target, *(training.others[name] for name in others)]
     centres, scales = [float(column.median()) for column in columns], [_scale(column) for column in columns]

@@ -4,16 +4,20 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from thesis_ext._checks import whole_number
 from thesis_ext.bottleneck import CausalIB
 from thesis_ext.io.columns import listing
+from thesis_ext.io.report import Report
 
 from .blend import Blend
 from .correction import Correction
 from .fallback import fallback_shares
-from .grid import WINDOW, Grid
+from .frames import History
+from .grid import WINDOW, Grid, build_grid
 from .intervals import RECENT_ERRORS, recent_half_widths
 from .layout import Floats, Ints, Layout
 from .repeats import Repeat
@@ -150,7 +154,7 @@ class Model:
             network.load_state_dict({name: tensors[f"network.{name}"] for name in network.state_dict()}, assign=True)
             correction = Correction(network, tensors["units"].numpy(), saved["weight"], saved["power"])
         ridge = Ridge(Repeat(**settings["ridge"]["repeat"]), settings["ridge"]["penalties"], tensors["ridge"].numpy())
-        return cls(
+        model = cls(
             Layout.from_dict(settings["layout"]),
             level,
             Repeat(**settings["seasonal"]),
@@ -158,6 +162,22 @@ class Model:
             correction,
             dict(zip(METHODS, tensors["half_widths"].numpy(), strict=True)),
         )
+        model._try_out()
+        return model
+
+    def _try_out(self) -> None:
+        """Raise an error unless the parts fit together, and give a finite forecast of a constant series."""
+        layout, blend = self.layout, self.blend
+        for repeat in (self.seasonal, blend.ridge.repeat, *blend.repeats):
+            season = whole_number("a repeated season", repeat.season, 1, layout.reach)
+            whole_number("the seasons repeated", repeat.count, 1, layout.reach // season)
+        arrays = (blend.ridge.weights, blend.weights, *self.half_widths.values())
+        if {array.shape[-1] for array in arrays} != {layout.horizon}:
+            raise ValueError(f"its weights are not for a horizon of {layout.horizon}")
+        frame = pd.DataFrame([layout.centres] * 2, layout.step.after(pd.Timestamp("2000"), 2), layout.columns)
+        grid = build_grid(History(frame.iloc[:, 0], frame.iloc[:, 1:], Report()), layout)
+        if not np.isfinite(self.bands(grid, grid.known[-1:])[MODEL]).all():
+            raise ValueError("its forecast is not finite")
 
 
 def _band(mean: Floats, half_width: Floats, floor: Floats) -> Band:

@@ -1,95 +1,89 @@
 """The folder that `thesis-ext forecast` writes."""
 
-import json
-import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from thesis_ext import _plotting
-from thesis_ext.io.atomic import atomic_path
+from thesis_ext.io.atomic import atomic_paths
 from thesis_ext.io.csv_writer import write_csv
+from thesis_ext.io.json_file import has_keys, strict_json
+from thesis_ext.io.outputs import check_outputs
 
 from . import plots
 from .forecaster import Forecaster
 from .scores import Scores
 
-_NAMES = "forecast.csv", "report.json", "forecast.png", "model.safetensors", "beta_sweep.png"
-FORECAST, REPORT, PLOT, MODEL, SWEEP = _NAMES
+FORECAST, REPORT, PLOT = "forecast.csv", "report.json", "forecast.png"
+MODEL, SWEEP = "model.safetensors", "beta_sweep.png"
 
 
-def check_folder(folder: Path, source: Path) -> None:
-    """Raise OSError now, before any training, if writing into `folder` would fail, or replace anyone else's file.
+@dataclass(frozen=True)
+class Folder:
+    """Where one run's results go. A run that `trains` adds the model, and one that `sweeps` the β plot."""
 
-    Only the results of an earlier forecast may be replaced, and never the file `source`.
-    """
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise NotADirectoryError(f"{existing} is a file; the output needs a folder")
-    if not os.access(existing, os.W_OK):
-        raise PermissionError(f"the folder {existing} cannot be written to")
-    for output in (folder / name for name in _NAMES):
-        if output.is_dir():
-            raise IsADirectoryError(f"{output} is a folder, where a file must be written")
-        if output.exists() and source.exists() and output.samefile(source):
-            raise FileExistsError(f"{output} is the input and would be overwritten; choose another output folder")
-        if output.is_file() and output.stat().st_size and not _is_ours(output):
-            raise FileExistsError(
-                f"{output} is not the result of an earlier forecast, and would be overwritten; "
-                "move it, or choose another output folder"
-            )
+    path: Path
+    trains: bool
+    sweeps: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [FORECAST, REPORT, PLOT] + [MODEL] * self.trains + [SWEEP] * self.sweeps
+
+    @property
+    def _stale(self) -> list[Path]:
+        """A β plot describes the model beside it, so it goes when that is replaced."""
+        return [self.path / SWEEP] if self.trains and not self.sweeps else []
+
+    def check(self, *inputs: Path | None) -> None:
+        """Raise OSError if writing would fail, or replace an input or anything but an earlier forecast's results."""
+        check_outputs([*(self.path / name for name in self.names), *self._stale], inputs, _is_result)
+
+    def write(
+        self,
+        forecaster: Forecaster,
+        frame: pd.DataFrame,
+        forecast: pd.DataFrame,
+        scores: Scores | None,
+        reading: dict[str, Any],
+    ) -> None:
+        """Replace the folder's results, together or not at all."""
+        past = forecaster.observed(frame)
+        report = {
+            "target": past.name,
+            "horizon": forecaster.horizon,
+            "level": forecaster.level,
+            "forecast": forecaster.describe(),
+            "backtest": None if scores is None else scores.as_dict(),
+            "reading": reading,
+            "fit": forecaster.report_,
+        }
+        with atomic_paths([self.path / name for name in self.names], self._stale) as temporaries:
+            paths = dict(zip(self.names, temporaries, strict=True))
+            write_csv(forecast.rename_axis("time"), paths[FORECAST], index=True)
+            paths[REPORT].write_text(strict_json(report), encoding="utf-8")
+            with _plotting.figure(paths[PLOT], (10, 3.8 if scores is None else 7)) as figure:
+                panels = figure.subfigures(1 if scores is None else 2, squeeze=False)[:, 0]
+                plots.draw_forecast(panels[0].subplots(), past, forecast, forecaster.level)
+                if scores is not None:
+                    errors, coverage = panels[1].subplots(1, 2)
+                    plots.draw_scores(errors, coverage, scores.as_dict(), forecaster.level)
+            if self.trains:
+                forecaster.save(paths[MODEL])
+            if self.sweeps:
+                with _plotting.figure(paths[SWEEP], (12, 3.8)) as figure:
+                    plots.draw_sweep(figure, forecaster.report_["trials"])
 
 
-def _is_ours(output: Path) -> bool:
-    if output.suffix == ".png":
-        return output.with_name(REPORT).is_file()  # It is written first, and checked by itself.
+def _is_result(output: Path) -> bool:
     with suppress(ValueError):
         if output.name == MODEL:
             return bool(Forecaster.load(output))
-        with output.open(encoding="utf-8") as file:
-            if output.name == FORECAST:
+        if output.name == FORECAST:
+            with output.open(encoding="utf-8") as file:
                 return file.readline(100) == "time,mean,lower,upper\n"
-            report = json.load(file)
-            return isinstance(report, dict) and report.keys() >= {"forecast", "backtest", "fit"}
+        return has_keys(output.with_name(REPORT), {"forecast", "backtest", "fit"})
     return False
-
-
-def write_outputs(
-    folder: Path,
-    forecaster: Forecaster,
-    frame: pd.DataFrame,
-    forecast: pd.DataFrame,
-    scores: Scores | None,
-    reading: dict[str, Any],
-    save: bool,
-    sweep: bool,
-) -> list[str]:
-    """Write the forecast, the report and the plot; the model if `save`, and the β plot if `sweep`. Return the names."""
-    if save:
-        forecaster.save(folder / MODEL)
-    write_csv(forecast.rename_axis("time"), folder / FORECAST, index=True)
-    past = forecaster.observed(frame)
-    report = {
-        "target": past.name,
-        "horizon": forecaster.horizon,
-        "level": forecaster.level,
-        "forecast": forecaster.describe(),
-        "backtest": None if scores is None else scores.as_dict(),
-        "reading": reading,
-        "fit": forecaster.report_,
-    }
-    strict = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN.
-    with atomic_path(folder / REPORT) as temporary:
-        temporary.write_text(json.dumps(strict, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    with _plotting.figure(folder / PLOT, (10, 3.8 if scores is None else 7)) as figure:
-        panels = figure.subfigures(1 if scores is None else 2, squeeze=False)[:, 0]
-        plots.draw_forecast(panels[0].subplots(), past, forecast, forecaster.level)
-        if scores is not None:
-            errors, coverage = panels[1].subplots(1, 2)
-            plots.draw_scores(errors, coverage, scores.as_dict(), forecaster.level)
-    if sweep:
-        with _plotting.figure(folder / SWEEP, (12, 3.8)) as figure:
-            plots.draw_sweep(figure, forecaster.report_["trials"])
-    return [FORECAST, REPORT, PLOT] + [MODEL] * save + [SWEEP] * sweep

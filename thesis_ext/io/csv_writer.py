@@ -18,7 +18,7 @@ def write_csv(frame: pd.DataFrame, path: StrPath, *, index: bool = False, header
     """
     safe = frame.reset_index(allow_duplicates=True) if index else frame.copy(deep=False)
     for position, dtype in enumerate(safe.dtypes):
-        if dtype.kind == "O":
+        if dtype.kind not in "biufmM":
             cells = [_as_text(cell) for cell in safe.iloc[:, position]]
             safe.isetitem(position, pd.Series(cells, dtype=object).to_numpy())
     safe.columns = pd.Index([_as_text(str(name)) for name in safe.columns])

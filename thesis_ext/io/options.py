@@ -1,11 +1,20 @@
 """The options that settle what a file leaves open. Each is a keyword in Python and a flag on the command line."""
 
+import math
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict, get_args
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, get_args
+
+from thesis_ext._checks import whole_number
+from thesis_ext.io.columns import find_columns
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
 Duplicates = Literal["mean", "sum", "first", "last"]
+Marker = str | float  # A word or number that means "no value".
+Markers = Mapping[str, Sequence[Marker]]  # By column.
+Missing = Markers | Sequence[Marker] | Marker | None
+Keep = Sequence[float] | float | Literal["all"] | None
+Names = Sequence[str] | str | None
 
 
 class TableOptions(TypedDict, total=False):
@@ -15,32 +24,91 @@ class TableOptions(TypedDict, total=False):
     separator: str | None  # One character, "tab" or "space".
     header: int | None  # The line that holds the names, from 1; 0 if there is none.
     decimal: str | None  # "." or ",".
-    missing: Sequence[str | float] | str | float | None  # More words and numbers that mean "no value".
-    keep: Sequence[float] | float | None  # Numbers that are data although they look like a code for "no value".
-    numeric: Sequence[str] | str | None  # Columns that are measurements, whatever they look like.
-    ignore: Sequence[str] | str | None  # Columns that are not measurements.
+    sheet: str | None  # Of a workbook.
+    missing: Missing  # More words and numbers that mean "no value", in every column or by column.
+    keep: Keep  # Numbers that are data although they look like a sentinel.
+    numeric: Names  # Columns that are measurements, whatever they look like.
+    ignore: Names  # Columns that are not measurements.
+    columns: Names  # The only columns that are measurements.
     where: Mapping[str, str] | None  # Read only the rows with these cells.
 
 
 class SeriesOptions(TableOptions, total=False):
     """Keywords of `read_series`, besides those of `read_table`."""
 
-    time: Sequence[str] | str | None  # The column, or columns, that hold the time.
+    time: Names  # The column, or columns, that hold the time.
     date_order: DateOrder | None
     time_format: str | None  # As for strptime, for a spelling that is not recognised.
     duplicates: Duplicates | None  # How rows with the same time are merged.
 
 
-def option(keyword: str, value: str | int) -> str:
+def option(keyword: str, value: str | float) -> str:
     """Spell an option both ways, for an error message: `date_order='dmy' (--date-order dmy)`."""
-    return f"{keyword}={value!r} (--{keyword.replace('_', '-')} {shlex.quote(str(value))})"
+    text = value if isinstance(value, str) else f"{value:.10g}"
+    return f"{keyword}={repr(value) if value is text else text} (--{keyword.replace('_', '-')} {shlex.quote(text)})"
 
 
-def as_list(value: Sequence[str | float] | str | float | None) -> list[str]:
+def as_list(value: Any) -> list[str]:
     """The values of an option that takes one or many, as text."""
     if value is None:
         return []
-    return [str(value)] if isinstance(value, str | int | float) else [str(item) for item in value]
+    return [str(item) for item in value] if isinstance(value, Iterable) and not isinstance(value, str) else [str(value)]
+
+
+def as_markers(value: Any) -> list[Marker]:
+    """The values of an option that takes one or many, as floats where they are numbers."""
+
+    def convert(text: str) -> Marker:
+        try:
+            return float(text) if math.isfinite(float(text)) else text
+        except ValueError:
+            return text
+
+    return list(map(convert, as_list(value)))
+
+
+def as_numbers(value: Any) -> list[float]:
+    """The numbers among an option's values."""
+    return [marker for marker in as_markers(value) if isinstance(marker, float)]
+
+
+def markers_by_column(missing: Missing, columns: Sequence[str]) -> dict[str, list[Marker]]:
+    """What `missing` says of each of `columns`."""
+    if not isinstance(missing, Mapping):
+        return dict.fromkeys(columns, as_markers(missing))
+    given = dict(zip(find_columns(columns, missing), missing.values(), strict=True))
+    return {name: as_markers(given.get(name)) for name in columns}
+
+
+def as_fitted(columns: Sequence[str] | None, markers: Markers, options: Mapping[str, Any] | None = None) -> Any:
+    """Reading options for new rows of a fitted model: its columns, and its markers and no others.
+
+    A few new rows are poor evidence, so no sentinel is looked for. `options` may add markers, or keep some as data.
+    """
+    options = options or {}
+    given, keep = as_markers(options.get("missing")), as_numbers(options.get("keep"))
+    missing = {
+        name: [each for each in as_markers(markers.get(name)) if each not in keep] + given for name in columns or ()
+    }
+    return {**options, "columns": columns or options.get("columns"), "missing": missing or given, "keep": "all"}
+
+
+def as_saved(value: Any) -> Any:
+    """Settings as plain values for a model file: NumPy's numbers become Python's, and any collection a list."""
+    if isinstance(value, Mapping):
+        return {str(key): as_saved(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(map(as_saved, value)) if isinstance(value, Iterable) and not isinstance(value, str) else value
+
+
+def separator_of(options: TableOptions) -> str | None:
+    """The character that the option `separator` names."""
+    given = options.get("separator")
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get((given or "").lower(), given)
+    if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
+        raise ValueError(f"separator (--separator) must be one ASCII character, 'tab' or 'space', not {separator!r}")
+    return separator
 
 
 def check_options(options: Mapping[str, object], known: type) -> None:
@@ -51,3 +119,7 @@ def check_options(options: Mapping[str, object], known: type) -> None:
     for keyword, allowed in choices.items():
         if options.get(keyword) not in (None, *allowed):
             raise ValueError(f"{keyword} must be one of {', '.join(map(repr, allowed))}, not {options[keyword]!r}")
+    if words := [word for word in as_markers(options.get("keep")) if isinstance(word, str) and word != "all"]:
+        raise ValueError(f"keep (--keep) takes numbers or 'all', not {words[0]!r}")
+    if options.get("header") is not None:
+        whole_number("header (--header)", options["header"], 0, 10**6)

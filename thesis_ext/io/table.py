@@ -1,17 +1,19 @@
 """The package's one table reader."""
 
+import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Unpack
 
 import pandas as pd
+import pyarrow as pa
 
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.options import TableOptions, check_options
 from thesis_ext.io.reader.cells import read_cells
 from thesis_ext.io.reader.measurements import read_numbers
-from thesis_ext.io.reader.time_columns import numeric_time_columns
+from thesis_ext.io.reader.numbers import TEXT
 from thesis_ext.io.report import Report
 
 
@@ -20,7 +22,7 @@ class Table:
     """A file's rows and columns, in the file's order.
 
     `frame` holds the columns named in `numeric` as float64, with NaN for a missing value, and every other column
-    (text, identifiers, times) as the file's own text. Without a header the columns are "column 1", "column 2", ...
+    (text, identifiers, times) as the file has it. Without a header the columns are "column 1", "column 2", ...
     """
 
     frame: pd.DataFrame
@@ -30,23 +32,35 @@ class Table:
 
 
 def read_table(path: StrPath, **options: Unpack[TableOptions]) -> Table:
-    """Read a delimited text file, which may be compressed; docs/reading-tables.md gives the rules and options.
+    """Read delimited text, a workbook or Parquet; docs/reading-tables.md gives the rules and options.
 
     Raises ValueError, naming the line and the option that settles it, if the file is ambiguous or damaged.
     """
+    cells, numbers, report = read_cells_and_numbers(path, options)
+    columns = {name: numbers[name] if name in numbers else _plain(column) for name, column in cells.items()}
+    return Table(pd.DataFrame(columns, copy=False), list(numbers.columns), report.header_line > 0, report)
+
+
+def read_cells_and_numbers(path: StrPath, options: TableOptions) -> tuple[pd.DataFrame, pd.DataFrame, Report]:
+    """Every cell as the file has it, and the measurements as numbers."""
     check_options(options, TableOptions)
     with naming_file(path):
-        cells = read_cells(path, options, keep_empty_rows=True)
-        cells.report.left_out |= dict.fromkeys(numeric_time_columns(cells), "times")
-        numbers = read_numbers(cells, options, is_series=False)
-    frame = pd.DataFrame({name: numbers.get(name, text) for name, text in cells.columns.items()})
-    return Table(frame, list(numbers), cells.report.header_line > 0, cells.report)
+        cells, report = read_cells(path, options, keep_empty_rows=True)
+        numbers = read_numbers(cells, report, options, is_series=False)
+    cells.index = numbers.index = pd.RangeIndex(len(cells))
+    return cells, numbers, report
 
 
 @contextmanager
 def naming_file(path: StrPath) -> Iterator[None]:
-    """Put the file's name before the message of any ValueError."""
+    """Put the file's name before the message of any ValueError, or of an error in splitting its cells."""
     try:
         yield
+    except (csv.Error, pa.ArrowInvalid) as error:
+        raise ValueError(f"cannot read {path}: it cannot be split, perhaps for an unclosed quote ({error})") from None
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from None
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    return column.astype(str) if column.dtype == TEXT else column

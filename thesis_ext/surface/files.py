@@ -2,10 +2,11 @@
 
 import gzip
 import math
+import tokenize
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -17,11 +18,13 @@ from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.io.atomic import atomic_path
 from thesis_ext.io.csv_writer import write_csv
-from thesis_ext.io.table import read_table
+from thesis_ext.io.options import as_fitted
+from thesis_ext.io.table import read_cells_and_numbers
+from thesis_ext.surface.inputs import Input
 from thesis_ext.surface.model import SurfaceModel
 from thesis_ext.surface.rows import blocks
 from thesis_ext.surface.scaling import Array
-from thesis_ext.surface.tables import Sheet, gap_rules
+from thesis_ext.surface.tables import Sheet
 
 Answer = Literal["points", "imputed", "latents", "residuals", "scores"]
 _NARROWEST_BLOCK = 256  # However narrow the rows, a block is a moment's work.
@@ -33,8 +36,7 @@ class Source:
 
     rows: Array | pd.DataFrame
     description: str
-    table: Sheet | None = None  # Of a table that is to be projected.
-    gap_rules: dict[str, Any] = field(default_factory=dict)  # Of a table that is to be fitted.
+    table: Sheet | None = None
 
 
 def read_source(path: Path, reading: dict[str, Any], model: SurfaceModel | None = None) -> Source:
@@ -71,30 +73,16 @@ def _read_array(path: Path, is_npy: bool) -> Array:
         return read_idx(path)
     try:
         return np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise ValueError(f"{path} is compressed, cut short, or not an array of numbers ({error})") from error
 
 
-def _read_table(path: Path, reading: dict[str, Any], model: SurfaceModel | None) -> Source:
-    if model is None:
-        table = read_table(path, **reading)
-        source = Source(table.frame[table.numeric], str(table.report), gap_rules=gap_rules(table, reading))
-    else:
-        sheet = Sheet.read(path, reading, model.columns_, model.gap_rules_)
-        source = Source(sheet.numbers, str(sheet.report), sheet)
-    if not source.rows.size:
-        raise ValueError(f"{path} has no columns of numbers\n{source.description}")
-    return source
-
-
-def check_output(out: Path, *inputs: Path) -> None:
-    """Refuse, before any work is done, an output that is one of the inputs or that cannot be written."""
-    for path in inputs:
-        if out.exists() and path.exists() and out.samefile(path):
-            raise ValueError(f"the output {out} would overwrite the input {path}; give another name")
-    with suppress(InterruptedError), atomic_path(out) as temporary:
-        temporary.touch()
-        raise InterruptedError  # Abandons the trial write.
+def _read_table(path: Path, reading: Any, model: SurfaceModel | None) -> Source:
+    options = reading if model is None else as_fitted(model.columns_, model.markers_, reading)
+    cells, numbers, report = read_cells_and_numbers(path, options)
+    if numbers.empty:
+        raise ValueError(f"{path} has no columns of numbers{report.why_left_out()}")
+    return Source(numbers, str(report), Sheet(cells, numbers, report))
 
 
 def wants_table(out: Path, source: Source) -> bool:
@@ -113,6 +101,10 @@ def write_answers(model: SurfaceModel, source: Source, answer: Answer, out: Path
     Returns, to the leader, the number of rows that were flagged, for "scores", or else that have no answer.
     """
     as_table, rows = wants_table(out, source), source.rows
+    world.require_same("model", [model.offset_, model.scaling_.mean, *model.layer_.parameters()])
+    world.require_same(
+        "rows", Input.of(rows, {"columns": model.columns_, "keep": "all"}).parts() if world.size > 1 else ()
+    )
     method = _method(model, answer, as_table)
     parts = blocks(len(rows), max(_NARROWEST_BLOCK, math.prod(rows.shape[1:])), at_least=world.size)
     results = world.map(lambda part: method(rows.iloc[part] if isinstance(rows, pd.DataFrame) else rows[part]), parts)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Real
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,9 +13,10 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Outlier
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from thesis_ext._checks import whole_number
+from thesis_ext._checks import fraction, usable_device, whole_number
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
+from thesis_ext.io.options import Keep, Markers, Missing, Names, as_fitted
 from thesis_ext.projection import ManifoldProjection, Projection
 from thesis_ext.surface import storage
 from thesis_ext.surface.calibration import Calibration
@@ -26,7 +27,7 @@ from thesis_ext.surface.rows import blocks, same_layout
 from thesis_ext.surface.scaling import Array, Scale, ScaledRows, Scaling, Summary, flat_float, resolve_scale
 from thesis_ext.surface.training import fit_surface
 
-_MOST_HIDDEN_UNITS = 2**16
+_MOST_HIDDEN_UNITS, _MOST_WEIGHTS = 2**16, 2**29
 _MOST_HELD_OUT = 1000
 
 
@@ -34,8 +35,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     """Learns a low-dimensional surface through rows that may have gaps, then projects, imputes and flags rows.
 
     X is an array of shape (rows, ...), which may be memory-mapped, or a DataFrame; NaN marks a missing cell. Answers
-    come in X's form and units. A DataFrame's numeric columns are modelled and later found by name, in any order; its
-    other columns pass through. A row's answer does not depend on the other rows.
+    come in X's form and units. A DataFrame, of pandas or polars, is read by the rules of `read_table`: its measurements
+    are modelled and later found by name, in any order, and its other columns pass through. A row's answer does not
+    depend on the other rows.
 
     Args:
         latent_dim: The surface's dimension, below the number of columns. By default half of them, at most 10.
@@ -48,6 +50,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
             [0, 1].
         false_alarm_rate: The share of normal rows that `predict` flags. A tenth of the rows, up to 1,000, are held out
             of training to set the threshold.
+        missing, keep, numeric: For a DataFrame, as for `read_table`.
         random_state: A seed, a `RandomState`, or None.
         device: Where to train, and to project afterwards.
 
@@ -55,7 +58,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         layer_: The `ManifoldProjection`, on flat float32 rows in scaled units. Move it to a GPU to project there.
         latent_dim_, activation_, scale_, output_: The settings as resolved.
         columns_: The names of the modelled columns, or None after fitting an array.
-        gap_rules_: What meant "no value" in the table that `thesis-ext fit` read, for `thesis-ext project`.
+        markers_: The words and sentinel values that meant "no value" in each column. Later frames have no others.
         distance_: The mean distance of the held-out rows from the surface, in scaled units.
         offset_: The score below which a row is flagged.
     """
@@ -67,7 +70,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     scaling_: Scaling
     row_shape_: tuple[int, ...]
     columns_: list[str] | None
-    gap_rules_: dict[str, Any]
+    markers_: Markers
 
     def __init__(
         self,
@@ -79,6 +82,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         scale: Scale = "auto",
         output: Literal["auto", "sigmoid", "linear"] = "auto",
         false_alarm_rate: float = 0.05,
+        missing: Missing = None,
+        keep: Keep = None,
+        numeric: Names = None,
         batch_size: int | None = None,
         learning_rate: float | None = None,
         random_state: Any = 0,
@@ -93,6 +99,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         self.scale = scale
         self.output = output
         self.false_alarm_rate = false_alarm_rate
+        self.missing = missing
+        self.keep = keep
+        self.numeric = numeric
         self.batch_size = batch_size
         self.learning_rate = learning_rate
         self.random_state = random_state
@@ -103,24 +112,29 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def fit(self, X: Any, y: object = None) -> Self:
         """Learn the surface. Raises `ValueError` for an infinity, an empty column, or too few rows or columns."""
         fitted = type(self)(**self.get_params())  # A fit that fails or is interrupted leaves this model as it was.
+        data = Input.of(X, {"missing": self.missing, "keep": self.keep, "numeric": self.numeric})
+        if data.frame is None and self.missing is not None:
+            raise ValueError("missing is for DataFrames; in an array, write NaN for each gap")
+        for message in data.reading.warnings:
+            warnings.warn(message, stacklevel=2)
         with torch.inference_mode(False):
-            fitted._fit(Input.of(X))
+            fitted._fit(data)
         self.__dict__.update(vars(fitted))
         return self
 
     def _fit(self, data: Input) -> None:
-        if not isinstance(self.false_alarm_rate, Real) or not 0 < self.false_alarm_rate < 1:
-            raise ValueError(f"expected false_alarm_rate between 0 and 1, got {self.false_alarm_rate!r}")
+        fraction("false_alarm_rate", self.false_alarm_rate)
+        device = usable_device(self.device)
         world = World.of(self.distributed)
         summary = data.checked_summary(world)
         self._resolve(data, summary)
-        self.gap_rules_ = {}
+        self.markers_ = data.reading.markers
         seed = world.share(int(check_random_state(self.random_state).randint(2**31)))
         rng = np.random.default_rng(seed)
         order = rng.permutation(len(data.values))
         held_out, kept = map(np.sort, np.split(order, [min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]))
         self.layer_ = fit_surface(
-            self._decoder(seed).to(self.device),
+            self._decoder(seed).to(device),
             ScaledRows(data.values, kept, self.scaling_),
             self.epochs,
             batch_size=self.batch_size,
@@ -170,6 +184,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         widths = self.hidden_sizes if isinstance(self.hidden_sizes, Iterable) else [self.hidden_sizes]
         hidden = [whole_number("each of hidden_sizes", width, 1, _MOST_HIDDEN_UNITS) for width in widths]
         sizes = [self.latent_dim_, *hidden, self.n_features_in_]
+        if (weights := sum(inputs * outputs for inputs, outputs in pairwise(sizes))) > _MOST_WEIGHTS:
+            raise ValueError(f"hidden_sizes {hidden} make {weights:,} weights, past the limit of {_MOST_WEIGHTS:,}")
         return make_decoder(sizes, self.activation, self.output_ == "sigmoid", seed)
 
     @property
@@ -198,7 +214,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def inverse_transform(self, X: Any) -> Array:
         """The points of the surface at the latents X, in the units and row shape of the training data."""
         check_is_fitted(self)
-        latents = Input.of(X)
+        latents = Input.of(X, {"keep": "all"})
         if latents.values.shape[1:] != (self.latent_dim_,):
             raise ValueError(f"expected latents of shape (rows, {self.latent_dim_}), got {latents.values.shape}")
 
@@ -215,7 +231,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def residuals(self, X: Any) -> Any:
         """X less its projection, in X's units and NaN where X is: which cells make a row odd."""
         data = self._input(X)
-        return data.alone(self._by_block(data, lambda x: flat_float(x) - self._points(x), data.width))
+        return data.replaced(self._by_block(data, lambda x: flat_float(x) - self._points(x), data.width), alone=True)
 
     def impute(self, X: Any) -> Any:
         """X with its gaps filled, and its observed cells untouched. A row with nothing observed gets the means."""
@@ -272,7 +288,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         columns = np.array(data.names or range(data.width), dtype=object)[worst.astype(int)]
         columns[np.isinf(scores)] = None
         answers = {"score": scores, "flagged": scores < self.offset_, "column": columns}
-        return pd.DataFrame(answers, index=None if data.frame is None else data.frame.index)
+        return data.answer(pd.DataFrame(answers, index=None if data.frame is None else data.frame.index))
 
     def save(self, path: StrPath) -> None:
         """Write the fitted model as safetensors with plain settings, whole or not at all."""
@@ -298,7 +314,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     def _input(self, X: Any) -> Input:
         check_is_fitted(self)
-        data = Input.of(X, self.columns_)
+        data = Input.of(X, as_fitted(self.columns_, self.markers_, {"keep": self.keep}))
         if data.width != self.n_features_in_:
             raise ValueError(
                 f"X has {data.width} features, but SurfaceModel is expecting {self.n_features_in_} features as input"

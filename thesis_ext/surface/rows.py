@@ -68,6 +68,7 @@ class Rows:
 
     def usable(self, world: World) -> "Rows":
         """This process's shard, without the rows that have nothing observed. An infinity is an error."""
+        world.require_same("rows", self)
         shard = replace(self, numbers=self.numbers[world.shard])
         flags = [(block.flatten(1).isinf().any(1), block.flatten(1).isnan().all(1)) for block in shard]
         infinite, empty = (torch.cat(column).cpu() for column in zip(*flags, strict=True))

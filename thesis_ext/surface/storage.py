@@ -1,5 +1,7 @@
 """A fitted `SurfaceModel` in a model file."""
 
+from functools import partial
+from itertools import pairwise
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -7,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thesis_ext._checks import whole_number
 from thesis_ext.io.atomic import StrPath
-from thesis_ext.io.model_file import load_model, save_model
+from thesis_ext.io.model_file import restore_model, save_model
+from thesis_ext.io.options import as_fitted, as_saved
 from thesis_ext.projection import ManifoldProjection
 from thesis_ext.surface.calibration import Calibration
 from thesis_ext.surface.network import make_decoder
@@ -31,22 +35,18 @@ def save(model: "SurfaceModel", path: StrPath) -> None:
     if not isinstance(model.random_state, Integral):
         parameters["random_state"] = None
     settings = {
-        "parameters": {name: np.asarray(value).tolist() for name, value in parameters.items()},
+        "parameters": as_saved(parameters),
         "resolved": {name: getattr(model, name) for name in _RESOLVED},
         "row_shape": model.row_shape_,
         "columns": model.columns_,
-        "gap_rules": model.gap_rules_,
+        "markers": model.markers_,
         "layer": {"seed": model.layer_.seed, "prior": model.layer_.prior, "bounds": model.layer_.bounds},
     }
     save_model(path, _KIND, tensors, settings)
 
 
 def load(cls: type[Model], path: StrPath) -> Model:
-    tensors, settings = load_model(path, _KIND)
-    try:
-        return _rebuild(cls, tensors, settings)
-    except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: its tensors and settings do not agree") from error
+    return restore_model(path, _KIND, partial(_rebuild, cls))
 
 
 def _rebuild(cls: type[Model], tensors: dict[str, Tensor], settings: dict[str, Any]) -> Model:
@@ -58,8 +58,9 @@ def _rebuild(cls: type[Model], tensors: dict[str, Tensor], settings: dict[str, A
         model.hidden_sizes = tuple(model.hidden_sizes)
     for name in _RESOLVED:
         setattr(model, name, settings["resolved"][name])
-    model.row_shape_, model.columns_ = tuple(settings["row_shape"]), settings["columns"]
-    model.gap_rules_ = settings.get("gap_rules", {})
+    model.row_shape_ = tuple(whole_number("each size of a row", size, 1) for size in settings["row_shape"])
+    model.columns_ = settings["columns"]
+    model.markers_ = settings["markers"] if "markers" in settings else _markers_of_format_1(settings.get("gap_rules"))
     model.scaling_ = Scaling(**{name: tensor.numpy() for name, tensor in part("scaling.").items()})
     model.calibration_ = Calibration(**{name: tensor.numpy() for name, tensor in part("calibration.").items()})
 
@@ -67,12 +68,29 @@ def _rebuild(cls: type[Model], tensors: dict[str, Tensor], settings: dict[str, A
     weights = part("layer.decoder.")
     hidden = [len(weights[f"{index}.weight"]) for index in range(0, len(weights) - 2, 2)]
     sizes = [model.latent_dim_, *hidden, model.n_features_in_]
+    if [weights[f"{2 * n}.weight"].shape[::-1] for n in range(len(sizes) - 1)] != list(pairwise(sizes)) or 0 in sizes:
+        raise ValueError(f"its weights are not those of a decoder through the widths {sizes}")
     decoder = make_decoder(sizes, model.activation_, model.output_ == "sigmoid")
     decoder.load_state_dict(weights)
     layer = ManifoldProjection(decoder, model.latent_dim_, anchors=tensors["layer.anchors"], **settings["layer"])
     model.layer_ = layer.requires_grad_(False)
-    if {array.shape for array in vars(model.scaling_).values()} != {(model.n_features_in_,)}:
-        raise ValueError("the scaling has another width than the rows")
-    if model.calibration_.spare.shape != model.calibration_.limits.shape:
-        raise ValueError("the calibration is incomplete")
+    _try_out(model)
     return model
+
+
+def _markers_of_format_1(rules: dict[str, Any] | None) -> dict[str, list[Any]]:
+    columns = rules["columns"] if rules else {}
+    return {name: both for name, rule in columns.items() if rules and (both := [*rules["missing"], *rule["codes"]])}
+
+
+def _try_out(model: "SurfaceModel") -> None:
+    """Raise an error unless the parts fit together, and answer the mean of the training rows with finite numbers."""
+    width, scaling, calibration = model.n_features_in_, model.scaling_, model.calibration_
+    if {array.shape for array in vars(scaling).values()} != {(width,)} or (scaling.unit <= 0).any():
+        raise ValueError("its scaling does not suit its rows")
+    if calibration.spare.shape != calibration.limits.shape or calibration.limits.min() <= 0:
+        raise ValueError("its calibration is incomplete")
+    if model.columns_ is not None and len(as_fitted(model.columns_, model.markers_)["missing"]) != width:
+        raise ValueError(f"it does not name {width:,} columns")
+    if not np.isfinite(model.project(scaling.mean[None])).all():
+        raise ValueError("its answers are not finite")

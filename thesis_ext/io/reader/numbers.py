@@ -1,140 +1,136 @@
 """Numbers as people write them: decimal commas, thousands marks, currency signs, units and words for "missing"."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
+from pyarrow import compute
 
-Texts = NDArray[np.object_]
-
+TEXT = pd.ArrowDtype(pa.string())
+NUMBER_TYPES = ("integer", "floating", "mixed-integer-float", "decimal", "empty")  # As pandas infers them.
 _ACCOUNTING_ZERO = re.compile(r"\s*[$€£]\s*-\s*|\s*-\s*€\s*| -   ")  # As spreadsheets write 0 in that format.
 _MISSING = re.compile(
-    r"|[-–—?*_]+|\.{1,3}|:|#?n[/.]?[ad]\.?|[+-]?nan|nat|null|none|missing|unknown|unavailable|undefined"
-    r"|no data|not available|k\.\s?a\.|<na>|\(null\)|\\n|#(?:div/0|value|ref|num|null)!|#name\?|#nv"
-    r"|[+-]?inf(?:inity)?|[$€£]\s*-|-\s*€",
-    re.IGNORECASE,
+    r"|[-–—?*_]+|\.{1,3}|:|#?n[/.]?[ad]\.?|[+-]?nan|nat|null|none|missing|unknown|unavailable|undefined|no data|\\n"
+    r"|not available|k\.\s?a\.|<na>|\(null\)|#(?:div/0|value|ref|num|null)!|#name\?|#nv|[+-]?inf(?:inity)?"
+    r"|[$€£]\s*-|-\s*€"
 )
+_TRUTHS = {"true": 1, "false": 0}
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|CNY|INR)"
 _UNITS = r"[kMGmµ]?(?:Wh?|V|A|g|m|Pa|Hz|[lLs])|[kMG]B|cm|m[²³]|m/s|km/h|mph|hPa|m?bar|psi|pp[mb]|lbs?|ft|dB|[CF]"
 _NUMBER = re.compile(
     rf"'?(?P<open>\()?(?P<sign>[-+−–]?)\s*(?P<currency>{_CURRENCY}?)\s*(?P<inner>[-−(]?)"
-    r"(?P<digits>[.,]?[0-9](?:[0-9.,'’_\s]*[0-9])?\.?)(?P<exponent>[eE][-+]?[0-9]+)?"
+    r"(?P<digits>[.,]?[0-9](?:[0-9.,'’_\s]*[0-9])?\.?)(?:[eE][-+]?[0-9]+)?"
     rf"(?P<minus>-?)(?P<unit>\s*(?:[%‰]|°[CF]?|{_CURRENCY})|\s(?:{_UNITS}))?(?P<close>\)?)"
 )
-_DIGITS = {
-    mark: re.compile(
-        rf"(?:\d*|9\d{{0,2}}(?P<group>[{other}'’_\s])(?:\d{{2,3}}(?P=group))*\d{{3}})(?:[{mark}]\d*)?",
-    )
-    for mark, other in (".,", ",.")
-}
-_TO_SHAPE = str.maketrans("12345678", "99999999")
+_DIGITS = r"(?:\d*|[1-9]\d?\d?(?P<group>[%s'’_\s])(?:\d{2,3}(?P=group))*\d{3})(?:[%s]\d*)?"  # With each mark.
 
 
-@dataclass(frozen=True)
-class Spelling:
+class Spelling(NamedTuple):
     """How a number is written, apart from its digits."""
 
     marks: str  # The decimal marks with which it can be read.
-    has_mark: bool  # Whether it holds a point or a comma.
     negative: bool
     unit: str
-    zero_padded: bool
-    plain: bool  # Whether `float` reads it as it stands.
-
-
-def shape_of(cell: str) -> str:
-    """The cell with 9 for its digits, but for leading zeros. A column has few shapes, so each is examined once.
-
-    It takes a whole column joined into one string too, which is several times quicker than cell by cell.
-    """
-    return cell.translate(_TO_SHAPE).replace(".0", ".9").replace("90", "99").replace("90", "99")
 
 
 def is_missing(cell: str) -> bool:
-    """Whether the cell is empty or a common word for "no value"."""
-    return _MISSING.fullmatch(cell.strip()) is not None
+    return _MISSING.fullmatch(cell.strip().lower()) is not None
 
 
-def sample_of(cells: Texts) -> list[str]:
+def has_mark(cell: str) -> bool:
+    return "." in cell or "," in cell
+
+
+def as_text(cells: pd.Series) -> pd.Series:
+    """Cells of any type as Arrow strings, empty where there is no value."""
+    return (cells if cells.dtype == TEXT else cells.astype("string[pyarrow]").astype(TEXT)).fillna("")
+
+
+def sample_of(cells: pd.Series) -> list[str]:
     """Up to a hundred cells from all over a column, stripped, and without the missing ones."""
-    return [cell.strip() for cell in cells[:: max(1, len(cells) // 50)] if not is_missing(cell)]
+    return [text for cell in cells.iloc[:: max(1, len(cells) // 50)] if not is_missing(text := str(cell).strip())]
 
 
-@lru_cache(maxsize=1 << 16)
-def spelling_of(shape: str) -> Spelling | None:
-    """How a cell of this shape is a number, or None if it is not one."""
-    match = _NUMBER.fullmatch(shape.strip()) if len(shape) < 400 else None
+def as_arrow(cells: pd.Series) -> pa.ChunkedArray:
+    text = pa.array(as_text(cells))
+    return text if isinstance(text, pa.ChunkedArray) else pa.chunked_array([text])
+
+
+def shapes_of(text: pa.ChunkedArray) -> tuple[NDArray[np.int32], list[str]]:
+    """Factorize the cells, with 9 for every digit but a leading 0. There are few such shapes, so each is read once."""
+
+    def shaped(chunk: pa.StringArray) -> pa.StringArray:
+        _, offsets, buffer = chunk.buffers()
+        data = np.frombuffer(buffer, np.uint8)
+        digits = data - ord("0") < 10
+        inner = np.append(False, digits | (data == ord(".")))
+        inner[np.frombuffer(offsets, np.int32, len(chunk), 4 * chunk.offset)] = False
+        nines = (digits & (inner[:-1] | (data != ord("0")))).view(np.uint8) * ord("9")
+        return chunk.from_buffers(len(chunk), offsets, pa.py_buffer(np.maximum(data, nines)), offset=chunk.offset)
+
+    encoded = pa.chunked_array(map(shaped, filter(len, text.chunks)), pa.string()).dictionary_encode().combine_chunks()
+    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+
+
+@lru_cache(maxsize=1 << 12)
+def spelling_of(cell: str) -> Spelling | None:
+    """How the cell is a number, or None if it is not one."""
+    match = _NUMBER.fullmatch(cell.strip()) if len(cell) < 400 else None
     if not match or (bool(match["open"]) or match["inner"] == "(") != bool(match["close"]):
         return None
-    digits, unit = match["digits"], match["currency"] + (match["unit"] or "").strip()
-    signs = [sign for sign in match.group("sign", "inner", "minus", "close") if sign and sign != "("]
-    marks = "".join(mark for mark, pattern in _DIGITS.items() if pattern.fullmatch(digits))
-    if not marks or len(signs) > 1:
-        return None
-    zero_padded = len(digits) > 1 and digits[0] == "0" and shape.strip().isdigit()
-    plain = re.fullmatch(r" *[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)? *", shape) is not None
-    return Spelling(marks, "." in digits or "," in digits, signs not in ([], ["+"]), unit, zero_padded, plain)
+    signs = "".join(match.group("sign", "inner", "minus", "close")).replace("(", "")
+    marks = "".join(mark for mark, other in (".,", ",.") if re.fullmatch(_DIGITS % (other, mark), match["digits"]))
+    unit = match["currency"] + (match["unit"] or "").strip()
+    return Spelling(marks, signs not in "+", unit) if marks and len(signs) < 2 else None
 
 
 class NumberColumn:
-    """A column's cells, sorted into numbers, missing values and other text."""
+    """A column's cells, sorted by shape into numbers, missing values and other text. With `truths`, True is 1."""
 
-    def __init__(self, cells: Texts, missing_words: Collection[str] = ()) -> None:
-        self.cells = cells
-        self._shape, shapes = pd.factorize(np.array(shape_of("\0".join(cells)).split("\0"), dtype=object))
-        self._spellings = [spelling_of(shape) for shape in shapes]
-        self.is_missing = self._per_cell([is_missing(shape) for shape in shapes])
-        self.has_infinity = any(is_missing(shape) and "inf" in shape.lower() for shape in shapes)
-        self._is_zero = self._per_cell([bool(_ACCOUNTING_ZERO.fullmatch(shape)) for shape in shapes])
-        if missing_words:
-            self.is_missing |= np.array([cell.strip().casefold() in missing_words for cell in cells], dtype=bool)
-        self.is_number = self._per_cell([bool(spelling) for spelling in self._spellings]) & ~self.is_missing
-        self.is_text = ~self.is_number & ~self.is_missing
-        used = np.flatnonzero(np.bincount(self._shape[self.is_number]))
-        self.spellings = {spelling for shape in used if (spelling := self._spellings[shape])}
-        self.marks = {mark for mark in ".," if all(mark in spelling.marks for spelling in self.spellings)}
-        units = {spelling.unit for spelling in self.spellings}
+    def __init__(self, cells: pd.Series, missing_words: Collection[str] = (), truths: bool = False) -> None:
+        self.cells, self.is_typed = cells, pd.api.types.infer_dtype(cells) in NUMBER_TYPES
+        if self.is_typed:
+            codes, self.shapes = np.asarray(cells.isna(), np.int32), ["9" * int(cells.notna().any()), ""]
+        else:
+            if missing_words:
+                self.cells = as_text(cells).mask(as_text(cells).str.strip().str.lower().isin(missing_words), "")
+            codes, self.shapes = shapes_of(as_arrow(self.cells))
+        self._codes = codes.astype(np.min_scalar_type(len(self.shapes)))
+        self.numbers = {shape: spelling for shape in self.shapes if (spelling := spelling_of(shape))}
+        self.truths = {
+            shape: _TRUTHS[word] for shape in self.shapes if truths and (word := shape.strip().lower()) in _TRUTHS
+        }
+        self.texts = {shape for shape in self.shapes if not is_missing(shape)}.difference(self.numbers, self.truths)
+        self.marks = {mark for mark in ".," if all(mark in spelling.marks for spelling in self.numbers.values())}
+        units = {spelling.unit for spelling in self.numbers.values()}
         # A sign may be left off some prices, but 0.12 beside 12% may be on either scale.
-        scale_unclear = "%" in units and any(s.has_mark and not s.unit for s in self.spellings)
+        scale_unclear = "%" in units and any(has_mark(shape) and "%" not in shape for shape in self.numbers)
         self.units = sorted(units if scale_unclear else units - {""})
 
-    @property
-    def has_marks(self) -> bool:
-        """Whether any number holds a point or a comma."""
-        return any(spelling.has_mark for spelling in self.spellings)
-
-    def marked(self) -> NDArray[np.bool_]:
-        """Which cells are numbers with a point or a comma."""
-        return self.is_number & self._per_cell([bool(s and s.has_mark) for s in self._spellings])
-
-    def unreadable(self, mark: str) -> NDArray[np.bool_]:
-        """Which cells are numbers only with the other decimal mark."""
-        return self.is_number & self._per_cell([bool(s and mark not in s.marks) for s in self._spellings])
+    def where(self, test: Callable[[str], Any]) -> NDArray[np.bool_]:
+        """Which cells have a shape that passes the test."""
+        passed = np.array([bool(test(shape)) for shape in self.shapes], bool)
+        return passed.take(self._codes) if 0 < passed.sum() < len(passed) else np.full(len(self._codes), passed.any())
 
     def values(self, mark: str) -> NDArray[np.float64]:
         """The numbers, read with this decimal mark; NaN for every other cell."""
-        cells = self.cells[self.is_number]
-        if mark == "," or not all(spelling.plain for spelling in self.spellings):
-            cells = _bare(cells, mark, self.units)
-        values = np.where(self._is_zero, 0, np.nan)
-        values[self.is_number] = cells.astype(float)
-        negative = self._per_cell([bool(spelling and spelling.negative) for spelling in self._spellings])
-        return np.where(np.isinf(values), np.nan, np.where(negative, -np.abs(values), values))
-
-    def _per_cell(self, per_shape: list[bool]) -> NDArray[np.bool_]:
-        return np.array(per_shape, dtype=bool)[self._shape]
-
-
-def _bare(cells: Texts, mark: str, units: list[str]) -> Texts:
-    """Numbers without their signs, units and thousands marks, and with a decimal point."""
-    text = "\0".join(cells)
-    for unit in units:
-        text = text.replace(unit, "")
-    text = text.replace("e-", "e~").replace("E-", "e~")
-    table: dict[int, str | None] = {ord(char): None for char in set(text) - set("0123456789eE\0")}
-    table |= {ord(mark): ".", ord("~"): "-"}
-    return np.array(text.translate(table).split("\0")[: len(cells)], dtype=object)
+        if self.is_typed:
+            return pd.to_numeric(self.cells).to_numpy(np.float64, na_value=np.nan, copy=True)
+        is_number, digits = self.where(self.numbers.get), as_arrow(self.cells)
+        digits = digits if is_number.all() else compute.if_else(is_number, digits, None)
+        for junk in (*self.units, *set("".join(self.numbers)) - {*"09eE-", mark}):
+            digits = compute.replace_substring(digits, junk, "")
+        if mark == "," or any("-" in shape[1:] for shape in self.numbers):
+            digits = compute.ascii_rtrim(compute.replace_substring(digits, ",", "."), "-")
+        values = np.require(digits.cast(pa.float64()).to_numpy(), requirements="W")
+        unsigned = {shape for shape, spelling in self.numbers.items() if spelling.negative and shape[0] != "-"}
+        np.copysign(values, -1, out=values, where=self.where(unsigned.__contains__))
+        values[self.where(lambda shape: _ACCOUNTING_ZERO.fullmatch(shape) or shape in self.truths)] = 0
+        values[self.where(self.truths.get)] = 1
+        values[np.isinf(values)] = np.nan
+        return values
