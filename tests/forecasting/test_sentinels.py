@@ -46,8 +46,9 @@ def test_a_saved_model_reads_its_own_sentinels_and_no_others(tmp_path):
     newer = framed(np.r_[np.linspace(20, 22, 96), -9999, -9999, -200, -1], X=-200.0)
     saved = Forecaster.load(tmp_path / "model")
     assert saved.observed(newer).tolist() == newer["y"].tolist()
-    with pytest.warns(UserWarning, match="no recent values of 'x'|baseline") as warned:
+    with pytest.warns(UserWarning, match="read as data|no recent values|baseline") as warned:
         saved.predict(newer)
+    assert "'y' holds -9999 2 times" in str(warned[0].message)
     assert "no recent values of 'x'" in str(warned[-1].message)
 
 
@@ -56,6 +57,13 @@ def test_a_model_of_the_first_release_keeps_its_sentinels(tmp_path):
     settings["report"]["missing_codes"] = {"y": [-200.0]}
     save_model(tmp_path / "model", "forecaster", tensors, settings)
     assert Forecaster.load(tmp_path / "model").observed(with_holes(-200)).isna().sum() == 5
+
+
+def test_a_number_can_be_missing_in_one_column_and_data_in_another():
+    frame = with_holes(-200)
+    forecaster = hasty(3, missing={"Y": -200}, keep=-200).fit(frame)
+    assert forecaster.report_["markers"] == {"y": [-200]}
+    assert forecaster.observed(frame).isna().sum() == 5
 
 
 def test_keep_makes_a_sentinel_data():

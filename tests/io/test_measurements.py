@@ -94,7 +94,7 @@ def test_a_number_that_does_not_recur_is_never_changed(values):
 
 def test_a_lone_number_that_looks_like_a_sentinel_is_pointed_out(file):
     report = read_table(file("x,y\n" + "".join(f"{n},{n}\n" for n in range(20)) + "-9999,5\n")).report
-    assert "one -9999, far from the other values of 'x', was read as data" in report.warnings[0]
+    assert "'x' holds -9999 once, far from its other values, and it was read as data" in report.warnings[0]
 
 
 def test_the_same_columns_are_measurements(read):

@@ -130,6 +130,11 @@ def test_headers(file, text, names, rows):
     assert (table.numeric, len(table.frame), table.has_header) == (names, rows, names[0] != "column 1")
 
 
+def test_any_character_can_be_the_separator(file):
+    table = read_table(file('law§x\n"§ 5"§1.5\n"ends\n"§2\n'), separator="§")
+    assert table.frame.to_dict("list") == {"law": ["§ 5", "ends\n"], "x": [1.5, 2]}
+
+
 def test_header_option(file):
     path = file("0,1\n1,0\n1,1\n")
     with pytest.raises(ValueError, match=r"header=1 \(--header 1\)"):
@@ -196,6 +201,8 @@ def test_one_mark_before_three_digits_is_settled_by_evidence_or_asked(file, mark
         ("x,y\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
         ("x,y\n1,5,2,5\n3,5,4,5\n", "line 2 has 4 cells"),
         ('x,y\n1,2\n3,"4\n6,7\n8,9\n', "line 3 opens a quote"),
+        ('x,y,note\n1,2,a\n3,4,"b\n', "line 3 opens a quote"),
+        ("x,y\n1,2\n3,\0\n", "line 3 holds a zero byte"),
         ("x;y\n1.5;1\n2,5;1\n3.5;1\n", "line 3, column 'x'.*decimal mark"),
         ("x,y\n1,2\n3,ERR\n4,5\n", r"line 3, column 'y'.*missing='ERR' \(--missing ERR\)"),
         ("x,y\nERR,ERR\n1,2\n4,5\n", "line 2"),

@@ -76,8 +76,9 @@ def forecast(
         else:
             forecaster = Forecaster.load(model)
             _check_agreement(forecaster, target=target, horizon=horizon, level=level)
-            forecaster.keep = reading.get("keep")
             frame, report = load_series(file, **forecaster.reading_options(**reading))
+            # The reader has applied `--missing` and `--keep`, and given its warnings.
+            forecaster.report_["markers"], forecaster.keep = report.markers, "all"
             tell(str(report))
             scores = _score_saved(forecaster, frame, tell)
         future = forecaster.predict(frame)

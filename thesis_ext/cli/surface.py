@@ -112,9 +112,11 @@ def project(
 
     check_outputs([out], [data, model])
     with torchrun_world() as world:
-        surface = SurfaceModel.load(model).set_params(keep=reading.get("keep"))
+        surface = SurfaceModel.load(model)
         surface.layer_.to(usable_device(device))
         source = read_source(data, reading, surface)
+        if source.table:  # As `--missing` and `--keep` have amended them.
+            surface.markers_ = source.table.report.markers
         if world.leads:
             say(source.description)
         start = time.perf_counter()

@@ -160,7 +160,7 @@ class Forecaster:
 
     def reading_options(self, **options: Unpack[SeriesOptions]) -> Any:
         """Keywords for `read_series` that read a newer file as the fit's data were: the same columns and sentinels."""
-        return as_fitted(self._fitted().layout.columns, self.report_["markers"], {"keep": self.keep, **options})
+        return as_fitted(self._fitted().layout.columns, self.report_["markers"], self.keep, **options)
 
     def describe(self) -> str:
         """In plain words, what the fitted forecast consists of, and why."""

@@ -13,7 +13,7 @@ Duplicates = Literal["mean", "sum", "first", "last"]
 Marker = str | float  # A word or number that means "no value".
 Markers = Mapping[str, Sequence[Marker]]  # By column.
 Missing = Markers | Sequence[Marker] | Marker | None
-Keep = Sequence[float] | float | Literal["all"] | None
+Keep = Sequence[float] | float | Literal["all", "warn"] | None
 Names = Sequence[str] | str | None
 
 
@@ -26,7 +26,7 @@ class TableOptions(TypedDict, total=False):
     decimal: str | None  # "." or ",".
     sheet: str | None  # Of a workbook.
     missing: Missing  # More words and numbers that mean "no value", in every column or by column.
-    keep: Keep  # Numbers that are data although they look like a sentinel.
+    keep: Keep  # Numbers that are data although they look like a sentinel. "warn" is "all", with a warning.
     numeric: Names  # Columns that are measurements, whatever they look like.
     ignore: Names  # Columns that are not measurements.
     columns: Names  # The only columns that are measurements.
@@ -80,17 +80,24 @@ def markers_by_column(missing: Missing, columns: Sequence[str]) -> dict[str, lis
     return {name: as_markers(given.get(name)) for name in columns}
 
 
-def as_fitted(columns: Sequence[str] | None, markers: Markers, options: Mapping[str, Any] | None = None) -> Any:
+def as_fitted(columns: Sequence[str] | None, markers: Markers, kept: Keep = None, /, **options: Any) -> Any:
     """Reading options for new rows of a fitted model: its columns, and its markers and no others.
 
-    A few new rows are poor evidence, so no sentinel is looked for. `options` may add markers, or keep some as data.
+    A few new rows are poor evidence, so another likely sentinel is only warned of, unless the fit `kept` it.
+    `options` may add markers with `missing`, or take some away with `keep`.
     """
-    options = options or {}
-    given, keep = as_markers(options.get("missing")), as_numbers(options.get("keep"))
-    missing = {
-        name: [each for each in as_markers(markers.get(name)) if each not in keep] + given for name in columns or ()
+    given, keep = options.get("missing"), as_markers(options.get("keep"))
+    if columns:
+        added = markers_by_column(given, columns)
+        given = {
+            name: [each for each in as_markers(markers.get(name)) if each not in keep] + added[name] for name in columns
+        }
+    return {
+        **options,
+        "columns": columns or options.get("columns"),
+        "missing": given,
+        "keep": ["warn", *as_markers(kept), *keep],
     }
-    return {**options, "columns": columns or options.get("columns"), "missing": missing or given, "keep": "all"}
 
 
 def as_saved(value: Any) -> Any:
@@ -106,8 +113,8 @@ def separator_of(options: TableOptions) -> str | None:
     """The character that the option `separator` names."""
     given = options.get("separator")
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get((given or "").lower(), given)
-    if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n\0'):
-        raise ValueError(f"separator (--separator) must be one ASCII character, 'tab' or 'space', not {separator!r}")
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
+        raise ValueError(f"separator (--separator) must be one character, 'tab' or 'space', not {separator!r}")
     return separator
 
 
@@ -119,7 +126,9 @@ def check_options(options: Mapping[str, object], known: type) -> None:
     for keyword, allowed in choices.items():
         if options.get(keyword) not in (None, *allowed):
             raise ValueError(f"{keyword} must be one of {', '.join(map(repr, allowed))}, not {options[keyword]!r}")
-    if words := [word for word in as_markers(options.get("keep")) if isinstance(word, str) and word != "all"]:
-        raise ValueError(f"keep (--keep) takes numbers or 'all', not {words[0]!r}")
+    if words := [
+        word for word in as_markers(options.get("keep")) if isinstance(word, str) and word not in ("all", "warn")
+    ]:
+        raise ValueError(f"keep (--keep) takes numbers, 'all' or 'warn', not {words[0]!r}")
     if options.get("header") is not None:
         whole_number("header (--header)", options["header"], 0, 10**6)

@@ -78,7 +78,7 @@ def _read_array(path: Path, is_npy: bool) -> Array:
 
 
 def _read_table(path: Path, reading: Any, model: SurfaceModel | None) -> Source:
-    options = reading if model is None else as_fitted(model.columns_, model.markers_, reading)
+    options = reading if model is None else as_fitted(model.columns_, model.markers_, **reading)
     cells, numbers, report = read_cells_and_numbers(path, options)
     if numbers.empty:
         raise ValueError(f"{path} has no columns of numbers{report.why_left_out()}")

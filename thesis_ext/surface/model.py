@@ -314,7 +314,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     def _input(self, X: Any) -> Input:
         check_is_fitted(self)
-        data = Input.of(X, as_fitted(self.columns_, self.markers_, {"keep": self.keep}))
+        data = Input.of(X, as_fitted(self.columns_, self.markers_, "all"))
         if data.width != self.n_features_in_:
             raise ValueError(
                 f"X has {data.width} features, but SurfaceModel is expecting {self.n_features_in_} features as input"

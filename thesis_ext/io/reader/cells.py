@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from pathlib import Path
+from statistics import multimode
 
 import numpy as np
 import pandas as pd
@@ -62,6 +63,10 @@ def _find_table(
     sample = _sample(text, header or 0)
     separator = separator or find_separator(sample)
     report.separator = separator.strip(ONE_COLUMN)
+    if not separator.isascii():  # Arrow splits at one byte, so ASCII's record separator stands in.
+        cells = _find_table(text.replace(separator.encode(), b"\x1e"), "\x1e", header, keep_empty, report)
+        report.separator = separator
+        return cells.apply(lambda column: column.str.replace("\x1e", separator))
     if separator == " " or re.search(rf'{re.escape(separator)} +"[\w.$+-]', "".join(sample)):
         sample = _sample(text := without_padding(text, separator), header or 0)
     layout, line, usual = _read_head(sample, separator, header, report)
@@ -93,7 +98,7 @@ def _read_head(sample: list[str], separator: str, header: int | None, report: Re
     above = [n for n in range(layout.start) if n != layout.header and extent(rows[n])]
     has_data = any(kind_of(rows[n][0]) is layout.kinds.get(0) and layout.is_data(rows[n]) for n in above)
     report.skipped("above the data", [lines[n] for n in above], has_data)
-    return layout, lines[layout.start], int(np.bincount(widths).argmax())
+    return layout, lines[layout.start], max(multimode(widths))
 
 
 def _named(cells: pd.DataFrame, widths: NDArray[np.int32], names: list[str], report: Report) -> pd.DataFrame:

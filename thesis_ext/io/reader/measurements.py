@@ -30,8 +30,7 @@ def read_numbers(cells: pd.DataFrame, report: Report, options: TableOptions, is_
     marks = _decimal_marks(cells, columns, report, options.get("decimal"))
     numbers = {name: column.values(marks.get(name, ".")) for name, column in columns.items()}
     _blank(numbers, markers, report.notes, "as asked")
-    keep = options.get("keep")
-    found = {} if "all" in as_list(keep) else find_sentinels(numbers, as_numbers(keep), report.warnings)
+    found = find_sentinels(numbers, options.get("keep"), report.warnings)
     _blank(numbers, found, report.warnings, "being a sentinel; if it is data, name it with keep= (--keep)")
     report.markers = {name: both for name in numbers if (both := markers[name] + found.get(name, []))}
     report.missing = {name: count for name, values in numbers.items() if (count := int(np.isnan(values).sum()))}
@@ -60,7 +59,7 @@ def _measurements(
     )
     left_out, wanted, columns = report.left_out, {*only, *forced}, {}
     if only:
-        left_out |= {name: "not asked for" for name in cells.columns if name not in left_out}
+        left_out |= {name: "not used" for name in cells.columns if name not in left_out}
     elif not is_series:
         left_out |= dict.fromkeys(numeric_time_columns(cells), "times")
     left_out |= dict.fromkeys(ignored, "ignored on request")

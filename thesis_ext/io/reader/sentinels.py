@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from thesis_ext.io.options import option
+from thesis_ext.io.options import Keep, as_list, as_numbers, option
 
 # The customary sentinels: those that are hardly ever a measurement, and those that often are.
 _NINES = (999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999, 99999999)
@@ -24,26 +24,28 @@ _CUSTOMARY = {spelling: float(number) for number in _UNLIKELY | _LIKELY for spel
 
 
 def find_sentinels(
-    columns: Mapping[str, NDArray[np.float64]], keep: Collection[float], warnings: list[str]
+    columns: Mapping[str, NDArray[np.float64]], keep: Keep, warnings: list[str]
 ) -> dict[str, list[float]]:
     """The sentinels of each column that has any. Raises ValueError for a number that may or may not be one.
 
     Three things speak for a customary number that lies apart from its column's other values: it recurs, it lies far
     from them, or it does both in another column. Two of them make it a sentinel. A lone one is data, even if far.
     """
-    suspects = [(name, *suspect) for name, values in columns.items() for suspect in _suspects(values, keep)]
+    if "all" in as_list(keep):
+        return {}
+    may_blank, kept = "warn" not in as_list(keep), as_numbers(keep)
+    suspects = [(name, *suspect) for name, values in columns.items() for suspect in _suspects(values, kept)]
     proven = {number for _, number, count, is_far in suspects if count > 1 and is_far}
     found: dict[str, list[float]] = {}
     for name, number, count, is_far in suspects:
-        text = f"{number:.10g}"
+        finding = f"column {name!r} holds {number:.10g} {f'{count:,} times' if count > 1 else 'once'}"
         advice = f"if it means 'no value', pass {option('missing', number)}; if it is data, {option('keep', number)}"
-        if (count > 1) + is_far + (number in proven) > 1:
+        if may_blank and (count > 1) + is_far + (number in proven) > 1:
             found.setdefault(name, []).append(number)
         elif is_far:
-            warnings.append(f"one {text}, far from the other values of {name!r}, was read as data; {advice}")
-        elif count > 1 or number in proven:
-            times = f"{count:,} times" if count > 1 else "once"
-            raise ValueError(f"column {name!r} holds {text} {times}, apart from its other values; {advice}")
+            warnings.append(f"{finding}, far from its other values, and it was read as data; {advice}")
+        elif may_blank and (count > 1 or number in proven):
+            raise ValueError(f"{finding}, apart from its other values; {advice}")
     return found
 
 

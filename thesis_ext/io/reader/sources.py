@@ -31,7 +31,7 @@ def check_limit(count: int, limit: int, what: str) -> None:
 def read_text(path: Path, encoding: str | None) -> tuple[bytes, str]:
     """A file's text in UTF-8 with Unix line ends, and the name of its own encoding."""
     data = _read_bytes(path)
-    advice = f"if it is text, name the encoding, for example {option('encoding', 'cp1251')}"
+    advice = f"save it as CSV or .xlsx, or name the encoding, for example {option('encoding', 'cp1251')}"
     if not encoding:
         # A table is nearly all digits, too little to rank encodings by how the text reads. So that sample is cut to
         # one character, and what counts is whether the whole file decodes.
@@ -46,7 +46,8 @@ def read_text(path: Path, encoding: str | None) -> tuple[bytes, str]:
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"it is not {encoding} text ({error})") from None
     if b"\0" in data:
-        raise ValueError(f"it holds a zero byte, so it is damaged or not a text file; {advice}")
+        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+        raise ValueError(f"line {line} holds a zero byte, so it is damaged or not a text file; {advice}")
     if b"\r" in data:
         data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return data, encoding.replace("_", "-")

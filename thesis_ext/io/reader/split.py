@@ -32,7 +32,10 @@ def split_cells(
     writer = csv.writer(mended, delimiter=separator)
 
     def set_aside(row: InvalidRow) -> str:
-        cells = next(csv.reader([row.text], delimiter=separator))
+        try:
+            cells = next(csv.reader([row.text], delimiter=separator))
+        except csv.Error:  # Arrow would only print it.
+            return "error"
         writer.writerow((cells + [""] * width)[:width])
         places.append(row.number - 1)
         odd_widths.append(max(extent(cells), min(len(cells), width)))
@@ -67,4 +70,7 @@ def split_cells(
             inner = (part.split(separator) for cell in row for part in cell.split("\n")[1:])
             if any(len(each) >= layout.width and layout.is_data(each) for each in inner):
                 raise ValueError(f"line {first} opens a quote that is not closed")
+    last_cell = table[min(int(widths[-1]), width) - 1][-1].as_py()
+    if last_cell.endswith("\n") and not text.endswith((b'\n"', b'\n"\n')):  # It has run on to the end of the text.
+        raise ValueError(f"line {cells.index[-1]} opens a quote that is not closed")
     return cells, widths

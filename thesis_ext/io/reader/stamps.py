@@ -28,6 +28,7 @@ dezember décembre decembre diciembre dicembre dezembro"""
 _ZONES = {"z": 0, "utc": 0, "gmt": 0, "bst": 1, "wet": 0, "west": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2}
 _ZONES |= {"eet": 2, "eest": 3, "aest": 10, "aedt": 11, "nzst": 12, "nzdt": 13}
 _ZONES |= {"est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+_LONGEST = 80  # The patterns are slow on long text.
 _ORDERS = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
 _DATE_IN_STAMP = re.compile(
     r"(?is)\s*(?:\d{4}-\d\d-\d\d(?=[T _]|$)|\d{8}(?=[T :_]|(?:\d\d)*\s*$)"
@@ -64,19 +65,19 @@ _SPELLINGS = {
 def split_stamp(cell: str) -> tuple[str, str]:
     """The date and the clock, which may be empty."""
     cell = re.sub(_YEAR_LAST, r"\2\1", cell)
-    cut = _DATE_IN_STAMP.match(cell).end()  # type: ignore[union-attr]
+    cut = _DATE_IN_STAMP.match(cell, 0, _LONGEST).end()  # type: ignore[union-attr]
     return cell[:cut], cell[cut:]
 
 
 def is_stamp(cell: str) -> bool:
     """Whether the cell can be read as a date, with or without a clock."""
-    date, clock = split_stamp(cell[:80])
-    return len(cell) < 80 and any(_read_date(date, order) for order in _ORDERS) and _read_clock(clock) is not None
+    date, clock = split_stamp(cell)
+    return len(cell) < _LONGEST and any(_read_date(date, order) for order in _ORDERS) and _read_clock(clock) is not None
 
 
 def is_clock(cell: str) -> bool:
     """Whether the cell is a time of day, and not just a number."""
-    is_marked = len(cell) < 80 and re.search(r"(?i)\d:\d\d|\d\.\d\d\.\d\d|\dh\d\d|\d\s*[ap]\.?m", cell)
+    is_marked = len(cell) < _LONGEST and re.search(r"(?i)\d:\d\d|\d\.\d\d\.\d\d|\dh\d\d|\d\s*[ap]\.?m", cell)
     return bool(is_marked) and _read_clock(cell) is not None
 
 
@@ -207,7 +208,7 @@ def _read_date(text: str, order: str) -> dt.date | None:
 
 def _read_clock(text: str) -> tuple[float, float] | None:
     """Seconds since midnight, and the offset from UTC in minutes or NaN."""
-    if not (match := _CLOCK.fullmatch(text.lower())):
+    if len(text := text.strip()) > _LONGEST or not (match := _CLOCK.fullmatch(text.lower())):
         return None
     hour, minute, hours, minutes = (int(value or 0) for value in match.group("hour", "minute", "hours", "minutes"))
     hour = hour % 12 + 12 * (match["half"] == "p") if match["half"] and hour <= 12 else hour
