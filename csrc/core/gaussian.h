@@ -37,7 +37,7 @@ TX_INLINE V kl_term(const Gaussian<V>& z) {
 
 // The gradient of `kl_weight * kl_term(z) + sample_grad * sample(z, noise)`.
 template <class V>
-TX_INLINE GaussianGrad<V> code_grad(const Gaussian<V>& z, V noise, V sample_grad, float kl_weight) {
+TX_INLINE GaussianGrad<V> code_grad(const Gaussian<V>& z, V noise, V sample_grad, V kl_weight) {
   return {sample_grad + kl_weight * z.mean, (sample_grad * noise + kl_weight * (z.std - 1.0f / z.std)) * z.slope};
 }
 

@@ -17,7 +17,10 @@ struct QuantizedMatrix {
   int depth, width;
 };
 
-// Whether this CPU multiplies integers faster than floats, and a matrix is large enough to repay the conversions.
+// Whether this CPU multiplies integers faster than floats.
+bool has_fast_integers();
+
+// Whether it does, and a matrix is large enough to repay the conversions.
 bool is_worth_quantizing(int depth, int width);
 
 TX_INLINE QuantizedMatrix take_quantized(Arena& arena, int depth, int width) {
@@ -28,6 +31,16 @@ void quantize(PackedMatrix from, QuantizedMatrix to);
 
 // c = bias + a b, where `bias` may be null. Rows of a hold padded(b.depth) floats, and are overwritten.
 void multiply(int rows, float* a, const QuantizedMatrix& b, const float* bias, float* c);
+
+// The twins of the products in gemm.h. They convert their operands on the stack, which limits their sizes.
+constexpr int kMaxQuantizedDepth = 256, kMaxTransposedDepth = 144, kMaxTransposedRows = 192;
+
+void multiply(int rows, const float* a, int64_t a_stride, const QuantizedMatrix& b, const float* start,
+              int64_t start_stride, float* c, int64_t c_stride);
+
+// Rows of a hold padded(rows) floats.
+void add_quantized_transposed_product(int depth, int rows, int width, const float* a, int64_t a_stride, const float* b,
+                                      int64_t b_stride, float* c, int64_t c_stride);
 
 }  // namespace TX_ISA
 }  // namespace tx::cpu

@@ -40,12 +40,14 @@ TX_INLINE Vec load(const float* from) {
 
 TX_INLINE void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
 
-// All ones in the first `count` lanes.
-TX_INLINE IntVec first_lanes(int count) {
+TX_INLINE IntVec lane_numbers() {
   IntVec index{};
   for (int i = 0; i < kLanes; ++i) index[i] = i;
-  return index < count;
+  return index;
 }
+
+// All ones in the first `count` lanes.
+TX_INLINE IntVec first_lanes(int count) { return lane_numbers() < count; }
 
 TX_INLINE Vec keep_first(Vec v, int count) { return first_lanes(count) ? v : Vec{}; }
 
@@ -93,6 +95,18 @@ TX_INLINE void fill(float* to, float value, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] = value;
 }
 
+// Folds one vector from each of `rows` rows with `add(vector, total)`, in four chains so that none waits for another.
+template <class Add>
+TX_INLINE Vec sum_down(const float* from, int64_t stride, int rows, Add add) {
+  Vec totals[4] = {};
+  for (; rows >= 4; rows -= 4, from += 4 * stride) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) totals[i] = add(load(from + i * stride), totals[i]);
+  }
+  for (; rows > 0; --rows, from += stride) totals[0] = add(load(from), totals[0]);
+  return (totals[0] + totals[1]) + (totals[2] + totals[3]);
+}
+
 // Combines the lanes pairwise, in a fixed order.
 template <class Combine>
 TX_INLINE float reduce(Vec v, Combine combine) {
@@ -137,6 +151,15 @@ struct Math<cpu::Vec> {
     return e.power * e.excess + e.power;
   }
 
+  // The argument is held within [-125, 125].
+  static TX_INLINE Vec exp2(Vec x) {
+    x = clamp(x, splat(-125.0f), splat(125.0f));
+    const Vec shifted = x + kRound, f = x - (shifted - kRound);
+    const Vec series =
+        0.693146978f + f * (0.240222421f + f * (0.0555073375f + f * (0.00967151297f + f * 0.00132647274f)));
+    return (Vec)((BitVec)shifted << 23) * (1.0f + f * series);
+  }
+
   static TX_INLINE Vec expm1(Vec x) {
     const Split e = split_exp(x);
     return e.power * e.excess + (e.power - 1.0f);
@@ -170,13 +193,14 @@ struct Math<cpu::Vec> {
   }
 
  private:
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer, with the exponent's bias, in the low bits.
+  static constexpr float kRound = 12582912.0f + 127.0f;
+
   struct Split {
     Vec power, excess;  // exp(x) = power * (1 + excess), and power is a power of two.
   };
 
   static TX_INLINE Split split_exp(Vec x) {
-    // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer, with the exponent's bias, in the low bits.
-    constexpr float kRound = 12582912.0f + 127.0f;
     x = clamp(x, splat(-87.0f), splat(88.0f));
     const Vec shifted = x * 1.44269504f + kRound, n = shifted - kRound;
     const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // log 2 in two parts, the first exact when multiplied.

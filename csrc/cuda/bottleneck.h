@@ -6,7 +6,7 @@
 
 namespace tx::cuda {
 
-// Whether a block's shared memory can hold a few steps of this model. Only its sizes are read.
+// Whether each LSTM has one layer, and a block's shared memory can hold a few steps. Only the sizes are read.
 bool bottleneck_fits(const BottleneckModel& model, int device);
 
 // The results are bitwise the same from run to run on one kind of GPU.

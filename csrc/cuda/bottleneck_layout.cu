@@ -20,9 +20,9 @@ int padded_hidden(int hidden) {
 // An odd number of float4s puts eight consecutive rows in different banks.
 int stride_of(int width) { return 4 * (width / 4 | 1); }
 
-Network sized(const GaussianLstm<const float>& net) {
+Network sized(const NetworkSizes& net) {
   const int inputs = round_up(net.inputs, 4), hidden = padded_hidden(net.hidden), head = round_up(net.head, 4);
-  const int gates = 4 * hidden, outputs = round_up(2 * net.outputs, 4);
+  const int gates = 4 * hidden, outputs = round_up(net.outputs, 4);
   Network n{};
   n.forward[kInput] = {0, inputs, gates};
   n.forward[kRecurrent] = {0, hidden, gates};
@@ -108,12 +108,13 @@ Layout with_chunk(const BottleneckModel& model, int sequences, int chunk_steps) 
 
 }  // namespace
 
-Layout lay_out(const BottleneckModel& model, int64_t count, int64_t steps, int device) {
-  if (!bottleneck_fits(model, device)) throw std::invalid_argument("the model is too wide for the GPU's shared memory");
+Layout lay_out(const BottleneckModel& model, int64_t count, int64_t steps, int device, int resident) {
+  if (!bottleneck_fits(model, device))
+    throw std::invalid_argument("the model is stacked, or too wide for shared memory");
   if (std::max(count, steps) > 1 << 30) throw std::invalid_argument("a GPU takes at most 2^30 sequences or steps");
   const Limits gpu = limits(device);
-  const int64_t slots = gpu.multiprocessors * kBlocksPerMultiprocessor;
-  const int share = gpu.shared_bytes / kBlocksPerMultiprocessor - 1024;  // The driver keeps a kilobyte of each block's.
+  const int64_t slots = gpu.multiprocessors * resident;
+  const int share = gpu.shared_bytes / resident - 1024;  // The driver keeps a kilobyte of each block's.
   Layout layout{};
   for (int rows = kMostRows;; rows -= kLeastRows) {
     // Tiles grow only once every block has one. Four sequences keep a recurrence busy, and short ones fill the chunk.
@@ -136,6 +137,7 @@ bool bottleneck_fits(const BottleneckModel& model, int device) {
   // Far more than can fit, and small enough that no offset overflows.
   constexpr int kWidest = 1 << 14;
   for (const auto& net : {model.encoder, model.decoder}) {
+    if (net.layers > 1) return false;
     if (std::max({net.inputs, 4 * std::min(net.hidden, kWidest), net.head, net.outputs}) > kWidest) return false;
   }
   return bottleneck::with_chunk(model, bottleneck::kLeastRows / 2, 2).shared_bytes <= limits(device).shared_bytes;

@@ -13,13 +13,12 @@
 namespace tx::cuda::bottleneck {
 
 constexpr int kThreads = 256;
-// Two, so that one block's products fill the gaps in the other's recurrence, which is bound by latency.
-constexpr int kBlocksPerMultiprocessor = 2;
-// For the launch bounds. From sm_100 on, the loss would spill under the cap on registers that two blocks impose.
+// For the launch bounds. Two, so that one block's products fill the gaps in the other's recurrence, which is bound by
+// latency. From sm_100 on, the loss would spill under the cap on registers that two blocks impose.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
 constexpr int kResidentBlocks = 1;
 #else
-constexpr int kResidentBlocks = kBlocksPerMultiprocessor;
+constexpr int kResidentBlocks = 2;
 #endif
 constexpr int kMaxTileSequences = 32;
 // Hidden sizes are padded to one of these if they can be; the recurrent weights then stay in registers.
@@ -94,7 +93,18 @@ struct Layout {
   Shape shape() const { return {unsigned(blocks), kThreads, shared_bytes}; }
 };
 
-// For `count` sequences of `steps` steps. Throws std::invalid_argument unless `bottleneck_fits`.
-Layout lay_out(const BottleneckModel& model, int64_t count, int64_t steps, int device);
+// How many blocks of `kernel`, as it was compiled for this device, a multiprocessor has the registers for: one or two.
+template <class Kernel>
+int resident_blocks(Kernel kernel, int device) {
+  constexpr int kRegisterFile = 1 << 16;
+  const DeviceGuard guard(device);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "cudaFuncGetAttributes");
+  return 2 * kThreads * attributes.numRegs <= kRegisterFile ? 2 : 1;
+}
+
+// For `count` sequences of `steps` steps, and `resident` blocks on each multiprocessor. Throws std::invalid_argument
+// unless `bottleneck_fits`.
+Layout lay_out(const BottleneckModel& model, int64_t count, int64_t steps, int device, int resident);
 
 }  // namespace tx::cuda::bottleneck

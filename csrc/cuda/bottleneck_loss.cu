@@ -1,6 +1,5 @@
 // One launch takes each tile of sequences through encoder, sample, decoder, both loss terms and the whole backward
 // pass. A small launch before it packs the weights, and one after it adds up the blocks' results.
-#include "core/gaussian.h"
 #include "cpu/arena.h"
 #include "cuda/bottleneck.h"
 #include "cuda/bottleneck_network.cuh"
@@ -15,7 +14,6 @@ constexpr int kCounters = kWeightBlocks * 2 * kLayers;
 struct LossJob {
   BottleneckLossParams params;
   Layout layout;
-  GaussianLstm<float> encoder_grads, decoder_grads;
   int64_t tape_floats;  // For each block.
   float* packed;
   int64_t* kept;  // (kCounters): shares of the number of kept steps
@@ -23,13 +21,6 @@ struct LossJob {
   float* sums;    // (blocks, forward_floats)
   float* tape;    // (blocks, chunks, slot_floats); null if there is no backward pass
 };
-
-template <class T>
-__device__ __forceinline__ T warp_sum(T value) {
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
-  return value;
-}
 
 // By a whole warp.
 template <class T>
@@ -51,15 +42,17 @@ __device__ __forceinline__ void add_by_warp(double* totals, float value) {
   if (thread_index() % kWarp == 0) totals[thread_index() / kWarp] += value;
 }
 
+__device__ __forceinline__ Site site_of(const LossJob& job, int row) {
+  const Progress& at = progress();
+  const int i = row % at.chunk.sequences, step = at.first_step + row / at.chunk.sequences;
+  const int64_t sequence = at.first_sequence + i;
+  return {sequence * job.params.steps + step, step < at.lengths[i], job.params.keeps(sequence, step)};
+}
+
 // Calls `body(row, column, site)` for each entry of the chunk.
 template <class Body>
 __device__ __forceinline__ void for_each_site(const LossJob& job, int width, Body body) {
-  const Progress& at = progress();
-  for_each_entry(at.chunk.rows(), width, [&](int row, int column) {
-    const int i = row % at.chunk.sequences, step = at.first_step + row / at.chunk.sequences;
-    const int64_t sequence = at.first_sequence + i;
-    body(row, column, Site{sequence * job.params.steps + step, step < at.lengths[i], job.params.keeps(sequence, step)});
-  });
+  for_each_entry(chunk().rows(), width, [&](int row, int column) { body(row, column, site_of(job, row)); });
 }
 
 __device__ __forceinline__ float noise_at(const BottleneckLossParams& p, Site site, int j) {
@@ -109,12 +102,7 @@ __device__ __forceinline__ void start_chunk(const LossJob& job, int turn) {
     at.fresh = first && at.first_sequence == int64_t{blockIdx.x} * layout.sequences;
     if (job.tape) at.slot = job.tape + blockIdx.x * job.tape_floats + int64_t{index} * layout.slot_floats;
   }
-  if (first) {
-    // The four carried buffers are consecutive.
-    const int floats = 2 * layout.sequences * (layout.encoder.carried_cell.stride + layout.decoder.carried_cell.stride);
-#pragma unroll 1
-    for (int i = thread_index(); i < floats; i += kThreads) layout.encoder.carried_hidden[0][i] = 0.0f;
-  }
+  if (first) clear_carried(job.layout);
   __syncthreads();
 }
 
@@ -179,7 +167,7 @@ __device__ __forceinline__ void sample_code_backward(const LossJob& job) {
   });
 }
 
-__device__ __forceinline__ void score_prediction(const LossJob& job) {
+__device__ __forceinline__ void score_targets(const LossJob& job) {
   const BottleneckLossParams& p = job.params;
   const int targets = p.model.targets();
   const Rows outputs = job.layout.decoder.outputs;
@@ -196,13 +184,49 @@ __device__ __forceinline__ void score_prediction(const LossJob& job) {
   add_by_warp(progress().nll, nll);
 }
 
+__device__ __forceinline__ void score_labels(const LossJob& job) {
+  const int classes = job.params.model.targets(), lane = thread_index() % kWarp;
+  const Rows logits = job.layout.decoder.outputs;
+  for_each_softmax(logits, classes, [&](int row, const Softmax& softmax) {
+    const Site site = site_of(job, row);
+    const Label label(site.kept ? job.params.labels[site.index] : kMissingLabel, classes);
+    if (lane == 0) progress().nll[thread_index() / kWarp] += label.nll(softmax, logits[row]);
+    __syncwarp();
+#pragma unroll 1
+    for (int j = lane; j < classes; j += kWarp) {
+      logits[row][j] = label.grad(softmax.probability(logits[row][j]), j, progress().nll_weight);
+    }
+  });
+}
+
+// A sequence that is all padding hands its state on, and a NaN in it must not reach the gradients.
+__device__ __forceinline__ void read_state(const Network& net, const NetworkSizes& sizes, const StateParams& state) {
+  for_each_state(sizes, [&](int i, bool is_cell, int unit, int64_t at) {
+    const float value = state.start ? state.start[at] : 0.0f;
+    (progress().lengths[i] > 0 ? carried(net, i, is_cell, unit) : state.end[at]) = value;
+  });
+}
+
+// Of the sequences that end in this chunk.
+__device__ __forceinline__ void write_last_states(const Network& net, const NetworkSizes& sizes, float* end) {
+  for_each_state(sizes, [&](int i, bool is_cell, int unit, int64_t at) {
+    const int steps = progress().lengths[i] - progress().first_step;
+    if (steps < 1 || steps > chunk().steps) return;
+    end[at] = (is_cell ? net.cell : net.hidden)[steps * chunk().sequences + i][unit];
+  });
+}
+
 // In both passes the two networks go through the same instructions, which halves the kernel's size.
 __device__ __forceinline__ void chunk_forward(const LossJob& job) {
 #pragma unroll 1
   for (int decodes = 0; decodes < 2; ++decodes) {
     const Network& net = decodes ? job.layout.decoder : job.layout.encoder;
+    const NetworkSizes& sizes = decodes ? job.params.model.decoder : job.params.model.encoder;
+    const StateParams& state = decodes ? job.params.decoder_state : job.params.encoder_state;
+    if (progress().first_step == 0) read_state(net, sizes, state);
     decodes ? sample_code(job) : read_x(job);
     lstm_forward(net, job.packed);
+    write_last_states(net, sizes, state.end);
     if (job.tape) {
       tape_states<kSave>(net);
       tape<kSave>(net.gates);
@@ -213,7 +237,7 @@ __device__ __forceinline__ void chunk_forward(const LossJob& job) {
       tape<kSave>(net.outputs);
     }
   }
-  score_prediction(job);
+  job.params.model.categorical ? score_labels(job) : score_targets(job);
   if (!job.tape) return;
   // This head's backward pass needs nothing from later steps, so its activations never reach the tape.
   head_backward(job.layout.decoder, job.packed);
@@ -239,6 +263,10 @@ __device__ __forceinline__ void chunk_backward(const LossJob& job) {
     lstm_backward(net, job.packed, decodes || job.params.x_grad);
     scatter(job, net.input_grads, decodes ? model.latent() : 0, decodes ? model.sides() : model.encoder.inputs,
             decodes ? job.params.side_grad : job.params.x_grad);
+    float* state_grad = (decodes ? job.params.decoder_state : job.params.encoder_state).start_grad;
+    if (!state_grad || progress().first_step > 0) continue;
+    for_each_state(decodes ? model.decoder : model.encoder,
+                   [&](int i, bool is_cell, int unit, int64_t at) { state_grad[at] = carried(net, i, is_cell, unit); });
   }
 }
 
@@ -282,8 +310,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 __global__ void __launch_bounds__(kThreads) finish_loss_kernel(const __grid_constant__ LossJob job) {
-  if (job.params.weight_grads) {
-    gather_gradients(blockIdx.y < kLayers ? job.encoder_grads : job.decoder_grads, job.layout, job.sums);
+  if (job.params.has_backward()) {
+    gather_gradients(blockIdx.y < kLayers ? job.params.encoder_grads : job.params.decoder_grads, job.layout, job.sums);
   }
   if (blockIdx.x + 1 < gridDim.x || blockIdx.y > 0 || thread_index() >= kWarp) return;
   const double nll = strided_sum(job.terms, job.layout.blocks, 2),
@@ -307,15 +335,14 @@ int64_t bottleneck_loss(const BottleneckLossParams& params, Launch launch) {
   using namespace bottleneck;
   LossJob job{};
   job.params = params;
-  job.layout = lay_out(params.model, params.batch, params.steps, launch.device);
+  job.layout = lay_out(params.model, params.batch, params.steps, launch.device,
+                       resident_blocks(bottleneck_loss_kernel, launch.device));
   const Layout& layout = job.layout;
   cpu::Arena arena(launch.workspace);
   job.packed = arena.take(layout.packed_floats);
   job.kept = arena.take<int64_t>(kCounters);
   job.terms = arena.take<double>(2 * layout.blocks);
-  if (float* flat = params.weight_grads) {
-    job.encoder_grads = carve_like(params.model.encoder, flat);
-    job.decoder_grads = carve_like(params.model.decoder, flat);
+  if (params.has_backward()) {
     job.tape_floats = ceil_div<int64_t>(params.steps, layout.chunk_steps) * layout.slot_floats;
     job.sums = arena.take(int64_t{layout.blocks} * layout.forward_floats);
     job.tape = arena.take(layout.blocks * job.tape_floats);

@@ -1,6 +1,7 @@
 // The encoder or the decoder on one chunk, by the whole block.
 #pragma once
 
+#include "core/categorical.h"
 #include "cuda/bottleneck_recurrence.cuh"
 
 namespace tx::cuda::bottleneck {
@@ -16,6 +17,53 @@ __device__ __forceinline__ void for_each_entry(int rows, int width, Body body) {
 
 __device__ __forceinline__ void copy_rows(Rows to, Rows from, int rows) {
   copy_quads(to[0], from[0], rows * to.stride);
+}
+
+template <class T>
+__device__ __forceinline__ T warp_sum(T value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kWholeWarp, value, distance);
+  return value;
+}
+
+// Calls `body(row, softmax of its outputs)` for each row of the chunk, by a whole warp.
+template <class Body>
+__device__ __forceinline__ void for_each_softmax(Rows logits, int classes, Body body) {
+  const int lane = thread_index() % kWarp;
+#pragma unroll 1
+  for (int row = thread_index() / kWarp; row < chunk().rows(); row += kThreads / kWarp) {
+    Softmax softmax{-INFINITY, 0.0f};
+#pragma unroll 1
+    for (int j = lane; j < classes; j += kWarp) softmax.largest = greater(softmax.largest, logits[row][j]);
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      softmax.largest = greater(softmax.largest, __shfl_xor_sync(kWholeWarp, softmax.largest, distance));
+    }
+#pragma unroll 1
+    for (int j = lane; j < classes; j += kWarp) softmax.total += softmax.unnormalized(logits[row][j]);
+    softmax.total = warp_sum(softmax.total);
+    body(row, softmax);
+  }
+}
+
+// Calls `body(sequence of the tile, is c rather than h, unit, index in the caller's state)` for the tile's state.
+template <class Body>
+__device__ __forceinline__ void for_each_state(const NetworkSizes& sizes, Body body) {
+  for_each_entry(2 * chunk().sequences, sizes.hidden, [&](int row, int unit) {
+    body(row / 2, row % 2 == 1, unit, sizes.state_offset(progress().first_sequence, 0) + row * sizes.hidden + unit);
+  });
+}
+
+__device__ __forceinline__ float& carried(const Network& net, int sequence, bool is_cell, int unit) {
+  return (is_cell ? net.carried_cell : net.carried_hidden)[sequence][unit];
+}
+
+// Of both networks, padding included.
+__device__ __forceinline__ void clear_carried(const Layout& layout) {
+  // The four buffers are consecutive.
+  const int floats = 2 * layout.sequences * (layout.encoder.carried_cell.stride + layout.decoder.carried_cell.stride);
+#pragma unroll 1
+  for (int i = thread_index(); i < floats; i += kThreads) layout.encoder.carried_hidden[0][i] = 0.0f;
 }
 
 // Each pass below has a barrier before it reads what its caller wrote, and another after it has written its results.

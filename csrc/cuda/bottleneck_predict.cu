@@ -2,7 +2,6 @@
 // paths. So the paths of even a single series spread over the GPU.
 #include <initializer_list>
 
-#include "core/gaussian.h"
 #include "cpu/arena.h"
 #include "cuda/bottleneck.h"
 #include "cuda/bottleneck_network.cuh"
@@ -20,13 +19,12 @@ struct Pass {
   int64_t count;
   float* packed;
   float* codes;    // (batch, steps, 2 latent): the encoder's raw outputs
-  float* outputs;  // (batch, paths, steps, 2 targets): the decoder's
-  const float* state;
-  float* next_state;
+  float* outputs;  // (batch, paths, steps, decoder.outputs): the decoder's, with probabilities for logits
+  StateParams state;
 
   __device__ __forceinline__ const Network& network() const { return decodes ? layout.decoder : layout.encoder; }
 
-  __device__ __forceinline__ const GaussianLstm<const float>& sizes() const {
+  __device__ __forceinline__ const NetworkSizes& sizes() const {
     return decodes ? params.model.decoder : params.model.encoder;
   }
 };
@@ -52,26 +50,19 @@ __device__ __forceinline__ void start_chunk(const Pass& pass, int tile, int step
     at.chunk = {int(lesser<int64_t>(pass.layout.sequences, pass.count - at.first_sequence)),
                 lesser(pass.layout.chunk_steps, int(pass.params.steps) - step)};
   }
+  if (step == 0) clear_carried(pass.layout);
   __syncthreads();
 }
 
-__device__ __forceinline__ void load_state(const Pass& pass) {
-  const Network& net = pass.network();
-  const int hidden = pass.sizes().hidden;
-  const float* state = pass.state + progress().first_sequence * 2 * hidden;
-  for_each_entry(chunk().sequences, net.hidden_size(), [&](int i, int unit) {
-    net.carried_hidden[i][unit] = unit < hidden ? state[2 * i * hidden + unit] : 0.0f;
-    net.carried_cell[i][unit] = unit < hidden ? state[(2 * i + 1) * hidden + unit] : 0.0f;
+__device__ __forceinline__ void read_state(const Pass& pass) {
+  for_each_state(pass.sizes(), [&](int i, bool is_cell, int unit, int64_t at) {
+    carried(pass.network(), i, is_cell, unit) = pass.state.start[at];
   });
 }
 
-__device__ __forceinline__ void store_state(const Pass& pass) {
-  const Network& net = pass.network();
-  const int hidden = pass.sizes().hidden;
-  float* state = pass.next_state + progress().first_sequence * 2 * hidden;
-  for_each_entry(chunk().sequences, hidden, [&](int i, int unit) {
-    state[2 * i * hidden + unit] = net.carried_hidden[i][unit];
-    state[(2 * i + 1) * hidden + unit] = net.carried_cell[i][unit];
+__device__ __forceinline__ void write_state(const Pass& pass) {
+  for_each_state(pass.sizes(), [&](int i, bool is_cell, int unit, int64_t at) {
+    pass.state.end[at] = carried(pass.network(), i, is_cell, unit);
   });
 }
 
@@ -83,7 +74,14 @@ __device__ __forceinline__ void run_chunk(const Pass& pass) {
   });
   lstm_forward(net, pass.packed);
   head_forward(net, pass.packed);
-  const int width = 2 * pass.sizes().outputs;
+  const int width = pass.sizes().outputs;
+  if (pass.decodes && pass.params.model.categorical) {
+    for_each_softmax(net.outputs, width, [&](int row, const Softmax& softmax) {
+      for (int j = thread_index() % kWarp; j < width; j += kWarp)
+        net.outputs[row][j] = softmax.probability(net.outputs[row][j]);
+    });
+    __syncthreads();
+  }
   for_each_entry(chunk().rows(), width, [&](int row, int j) {
     const int64_t sequence = progress().first_sequence + row % chunk().sequences;
     const int64_t index = sequence * pass.params.steps + progress().first_step + row / chunk().sequences;
@@ -102,10 +100,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 #pragma unroll 1
     for (int step = 0; step < pass.params.steps; step += pass.layout.chunk_steps) {
       start_chunk(pass, tile, step);
-      if (step == 0) load_state(pass);
+      if (step == 0 && pass.state.start) read_state(pass);
       run_chunk(pass);
     }
-    store_state(pass);
+    write_state(pass);
   }
 }
 
@@ -114,11 +112,12 @@ __global__ void __launch_bounds__(kThreads) mix_paths_kernel(const __grid_consta
   const int targets = p.model.targets();
   const int64_t each = p.steps * targets, at = int64_t{blockIdx.x} * kThreads + thread_index();
   if (at >= p.batch * each) return;
-  const float* first = pass.outputs + 2 * (at / each * p.paths * each + at % each / targets * targets) + at % targets;
+  const int64_t width = p.model.decoder.outputs, path_floats = p.steps * width;
+  const float* output = pass.outputs + at / each * p.paths * path_floats + at % each / targets * width + at % targets;
   Mixture<float> mixture{};
 #pragma unroll 4
-  for (int path = 0; path < p.paths; ++path) {
-    mixture.add(Mixture<float>::of(gaussian(first[2 * each * path], first[2 * each * path + targets])));
+  for (int path = 0; path < p.paths; ++path, output += path_floats) {
+    mixture.add(p.model.categorical ? indicator(*output) : Mixture<float>::of(gaussian(*output, output[targets])));
   }
   p.mean[at] = mixture.mean;
   p.std[at] = mixture.std();
@@ -130,22 +129,22 @@ __global__ void __launch_bounds__(kThreads) mix_paths_kernel(const __grid_consta
 int64_t bottleneck_predict(const BottleneckPredictParams& params, Launch launch) {
   using namespace bottleneck;
   const BottleneckModel& model = params.model;
+  const int resident = resident_blocks(bottleneck_predict_kernel, launch.device);
   Pass pass{};
   pass.params = params;
-  pass.layout = lay_out(model, params.batch, params.steps, launch.device);
+  pass.layout = lay_out(model, params.batch, params.steps, launch.device, resident);
   cpu::Arena arena(launch.workspace);
   pass.packed = arena.take(pass.layout.packed_floats);
   pass.codes = arena.take(params.batch * params.steps * 2 * model.latent());
-  pass.outputs = arena.take(params.batch * params.paths * params.steps * 2 * model.targets());
+  pass.outputs = arena.take(params.batch * params.paths * params.steps * model.decoder.outputs);
   if (!launch.workspace) return arena.bytes();
 
   start("bottleneck_predict", prepare_predict_kernel, kWeightShape, launch, pass);
   for (const bool decodes : {false, true}) {
     pass.decodes = decodes;
     pass.state = decodes ? params.decoder_state : params.encoder_state;
-    pass.next_state = decodes ? params.next_decoder_state : params.next_encoder_state;
     pass.count = params.batch * (decodes ? params.paths : 1);
-    pass.layout = lay_out(model, pass.count, params.steps, launch.device);
+    pass.layout = lay_out(model, pass.count, params.steps, launch.device, resident);
     start("bottleneck_predict", bottleneck_predict_kernel, pass.layout.shape(), launch, pass);
   }
   const int64_t blocks = ceil_div<int64_t>(params.batch * params.steps * model.targets(), kThreads);

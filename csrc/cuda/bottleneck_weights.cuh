@@ -11,7 +11,7 @@ constexpr Shape kWeightShape{{kWeightBlocks, 2 * kLayers}, kThreads};
 
 // The weight at (k, column) of a layer's forward matrix, or its bias if k is negative; null in the padding.
 template <class T>
-__device__ __forceinline__ T* locate(const GaussianLstm<T>& net, int layer, int k, int column) {
+__device__ __forceinline__ T* locate(const NetworkWeights<T>& net, int layer, int k, int column) {
   const auto pick = [&](T* weight, T* bias, int depth, int row, bool real) -> T* {
     if (!real || k >= depth) return nullptr;
     return k < 0 ? bias + row : weight + row * depth + k;
@@ -19,13 +19,13 @@ __device__ __forceinline__ T* locate(const GaussianLstm<T>& net, int layer, int 
   const int unit = column / 4, gate_row = column % 4 * net.hidden + unit;
   switch (layer) {
     case kInput:
-      return pick(net.input_weight, net.input_bias, net.inputs, gate_row, unit < net.hidden);
+      return pick(net.lstm[0].input_weight, net.lstm[0].input_bias, net.inputs, gate_row, unit < net.hidden);
     case kRecurrent:
-      return pick(net.recurrent_weight, net.recurrent_bias, net.hidden, gate_row, unit < net.hidden);
+      return pick(net.lstm[0].recurrent_weight, net.lstm[0].recurrent_bias, net.hidden, gate_row, unit < net.hidden);
     case kHead:
       return pick(net.head_weight, net.head_bias, net.hidden, column, column < net.head);
     default:
-      return pick(net.output_weight, net.output_bias, net.head, column, column < 2 * net.outputs);
+      return pick(net.output_weight, net.output_bias, net.head, column, column < net.outputs);
   }
 }
 
@@ -40,7 +40,7 @@ __device__ __forceinline__ void for_each_weight(Matrix matrix, Body body) {
 
 __device__ __forceinline__ void pack_weights(const BottleneckModel& model, const Layout& layout, float* packed) {
   const int layer = blockIdx.y % kLayers;
-  const GaussianLstm<const float>& net = blockIdx.y < kLayers ? model.encoder : model.decoder;
+  const NetworkWeights<const float>& net = blockIdx.y < kLayers ? model.encoder : model.decoder;
   const Network& places = blockIdx.y < kLayers ? layout.encoder : layout.decoder;
   const Matrix forward = places.forward[layer], backward = places.backward[layer];
   for_each_weight(forward, [&](int index, int k, int column) {
@@ -62,7 +62,7 @@ __device__ __forceinline__ void pack_weights(const BottleneckModel& model, const
 }
 
 // Adds up the blocks' sums, in a fixed order, into gradients laid out as PyTorch's weights.
-__device__ __forceinline__ void gather_gradients(const GaussianLstm<float>& to, const Layout& layout,
+__device__ __forceinline__ void gather_gradients(const NetworkWeights<float>& to, const Layout& layout,
                                                  const float* sums) {
   const int layer = blockIdx.y % kLayers;
   const Network& places = blockIdx.y < kLayers ? layout.encoder : layout.decoder;

@@ -7,7 +7,7 @@ import torch
 from torch.distributions import Normal, kl_divergence
 from torch.nn import functional as F
 
-from tests.bottleneck.helpers import assert_agree, assert_matches_reference, is_fused, make_problem
+from tests.bottleneck.helpers import assert_agree, assert_matches_reference, is_fused, make_problem, states_of
 
 # batch, steps, inputs, targets, latent, hidden, head, sides
 SIZES = {
@@ -46,8 +46,44 @@ def test_loss_and_every_gradient(device, sizes, ragged):
     assert_agree(without_backward, problem()._asdict(), 1e-6)
 
 
-def test_a_large_hidden_size():
-    assert_matches_reference(make_problem(27, 4, hidden=261, ragged=True))
+@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize("categorical", [False, True], ids=["gaussian", "categorical"])
+@pytest.mark.parametrize("name", ["ones", "thesis", "many tiles", "wide ends"])
+def test_layers_likelihoods_and_states(device, backend, name, categorical, layers):
+    problem = make_problem(*SIZES[name], ragged=True, layers=layers, categorical=categorical, state=True, device=device)
+    assert is_fused(problem) == (backend == "cpu" or layers == 1)
+    assert_matches_reference(problem)
+    with torch.no_grad():
+        out = problem()
+    assert_agree(out._asdict() | states_of(out), problem()._asdict() | states_of(problem()), 1e-6)
+
+
+def test_the_categorical_reference_follows_the_definition():
+    problem = make_problem(categorical=True, layers=2).to(torch.float64)
+    x, y, noise, side = (problem.inputs[name] for name in ("x", "y", "noise", "side"))
+    y[0, 1] = -100
+    mean, std, _ = problem.model.encoder(x)
+    logits = problem.model.decoder.head(problem.model.decoder.lstm(torch.cat([mean + std * noise, side], -1))[0])
+    assert logits.shape == (3, 5, 3)
+    torch.testing.assert_close(problem().nll, F.cross_entropy(logits.transpose(1, 2), y, reduction="none").mean())
+
+
+def test_extreme_logits(device):
+    problem = make_problem(targets=3, categorical=True, device=device)
+    problem.model.decoder.head[2].bias.data[:] = torch.tensor([-math.inf, 300.0, -300.0, 299.0])
+    problem.inputs["y"][problem.inputs["y"] == 0] = -100
+    assert_matches_reference(problem)
+
+
+# Few sequences share out the columns, and the sums of 272 of them need no copy. Many are dealt out in tiles.
+@pytest.mark.parametrize(("batch", "hidden", "layers"), [(5, 261, 2), (27, 272, 1), (150, 261, 1)])
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("backend", ["cpu"])
+def test_a_large_hidden_size(threads, backend, batch, hidden, layers, count):
+    problem = make_problem(batch, 4, hidden=hidden, layers=layers, ragged=True, state=True)
+    expected = problem.to(torch.float64).results()
+    threads(count)
+    assert_agree(problem.results(), expected)
 
 
 def test_two_thousand_steps(device):
@@ -67,21 +103,28 @@ def test_two_thousand_steps(device):
 )
 def test_terms_can_be_weighted_in_any_way(device, objective):
     assert_matches_reference(make_problem(ragged=True, device=device), objective)
+    assert_matches_reference(make_problem(categorical=True, state=True, device=device), objective)
 
 
-@pytest.mark.parametrize("spoiled", ["y", "side", "noise"])
-def test_kl_reaches_only_the_encoder_and_x(device, spoiled):
-    problem = make_problem(device=device)
+@pytest.mark.parametrize("spoiled", ["y", "side", "noise", "decoder_state"])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_kl_reaches_only_the_encoder_and_x(device, layers, spoiled):
+    problem = make_problem(layers=layers, state=True, device=device)
     expected = problem.to("cpu").to(torch.float64).results(lambda out: out.kl)
     problem.inputs[spoiled].data[0, 0, 0] = torch.inf
     problem().kl.backward()
     grads = {name: leaf.grad for name, leaf in problem.leaves().items() if leaf.grad is not None}
-    assert_agree(grads, {name: grad for name, grad in expected.items() if name == "x" or name.startswith("encoder")})
+    assert_agree(
+        grads,
+        {name: grad for name, grad in expected.items() if name == "x" or name.startswith(("encoder.", "encoder_"))},
+    )
 
 
-@pytest.mark.parametrize("leaf", ["x", "y", "side", "decoder.head.2.bias", "encoder.lstm.weight_hh_l0"])
+@pytest.mark.parametrize(
+    "leaf", ["x", "y", "side", "decoder.head.2.bias", "encoder.lstm.weight_hh_l0", "encoder_state", "decoder_state"]
+)
 def test_one_gradient_with_all_else_frozen(device, leaf):
-    problem = make_problem(device=device)
+    problem = make_problem(state=True, device=device)
     for name, tensor in problem.leaves().items():
         tensor.requires_grad_(name == leaf)
     assert_matches_reference(problem)
@@ -96,6 +139,13 @@ def test_gradients_accumulate_over_calls_and_over_a_retained_graph(device):
     (first.loss + second.loss).backward()
     leaves = problem.leaves()
     assert_agree({name: leaf.grad for name, leaf in leaves.items()}, {name: 3 * once[name] for name in leaves})
+
+
+def test_a_batch_of_backward_passes():
+    problem = make_problem()
+    scales, x = torch.tensor([1.0, -3.0]), problem.inputs["x"]
+    (grads,) = torch.autograd.grad(problem().loss, x, scales, is_grads_batched=True)
+    torch.testing.assert_close(grads, scales.view(2, 1, 1, 1) * problem.results()["x"])
 
 
 def test_padding_changes_nothing(device):
@@ -151,8 +201,9 @@ def test_a_bad_input_gives_a_nan_loss_even_where_the_target_is_missing(device, n
     assert problem().loss.isnan() and problem.to(torch.float64)().loss.isnan()
 
 
-def test_a_nan_weight_gives_a_nan_loss(device):
-    problem = make_problem(device=device)
+@pytest.mark.parametrize("categorical", [False, True])
+def test_a_nan_weight_gives_a_nan_loss(device, categorical):
+    problem = make_problem(categorical=categorical, device=device)
     for parameter in problem.model.parameters():
         saved = parameter.data.clone()
         parameter.data.view(-1)[-1] = torch.nan

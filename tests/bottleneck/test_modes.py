@@ -46,8 +46,9 @@ def test_a_traced_prediction_covers_a_longer_series(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_agrees_with_the_gradient(device):
-    problem = make_problem(device=device)
+@pytest.mark.parametrize("options", [{}, {"layers": 2, "categorical": True, "state": True}], ids=["plain", "all"])
+def test_forward_mode_agrees_with_the_gradient(device, options):
+    problem = make_problem(device=device, **options)
     x = problem.inputs["x"].detach()
     direction = torch.randn_like(x)
     expected = (problem.results()["x"] * direction).sum()
@@ -65,3 +66,24 @@ def test_vmap_gives_each_sequences_gradient_and_prediction(device):
     torch.testing.assert_close(torch.vmap(gradient)(*rows)[:, 0], 3 * problem.results()["x"])
     means = torch.vmap(lambda x, side: problem.model.predict(x, side).mean)(rows[0], rows[3])
     torch.testing.assert_close(means[:, 0], problem.predict().mean)
+
+
+def test_vmap_takes_labels_and_masks_and_returns_the_whole_result():
+    problem = make_problem(ragged=True, categorical=True)
+    rows = [problem.inputs[name].detach()[:, None] for name in ("x", "y", "noise", "mask", "side")]
+    out = torch.vmap(lambda x, y, *rest: problem.model(x, y, 0.3, *rest))(*rows)
+    alone = [problem.cut(sequences=slice(i, i + 1))().loss for i in range(3)]
+    torch.testing.assert_close(out.loss, torch.stack(alone))
+    assert out.state.step == 5 and out.state.encoder.shape == (3, 1, 2, 7)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "tracer", [torch.jit.trace, lambda *call: torch.export.export(*call).module()], ids=["jit", "export"]
+)
+def test_the_model_itself_can_be_traced(tracer):
+    problem = make_problem(sides=0, categorical=True)
+    x, y, noise = (problem.inputs[name].detach() for name in ("x", "y", "noise"))
+    beta, mask = torch.tensor(0.3), torch.arange(5) < torch.tensor([[5], [2], [0]])
+    loss, nll, kl = tracer(problem.model, (x, y, beta, noise, mask))(x + 1, y, beta, noise, mask)
+    torch.testing.assert_close((loss, nll, kl), tuple(problem(x=x + 1, mask=mask)))

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from tests.bottleneck.helpers import assert_agree, assert_matches_reference, make_problem
+from tests.bottleneck.helpers import assert_agree, assert_matches_reference, is_fused, make_problem, states_of
 from thesis_ext import CausalIB
 from thesis_ext._ops import bottleneck as ops
 from thesis_ext._ops import bottleneck_autograd
@@ -22,7 +23,7 @@ def kernel_calls(monkeypatch):
     calls = []
 
     def spy(*arguments):
-        calls.append(list(arguments[7]))
+        calls.append(list(arguments[3]))
         return ops.run_loss(*arguments)
 
     monkeypatch.setattr(bottleneck_autograd, "run_loss", spy)
@@ -39,10 +40,10 @@ def test_no_more_work_is_done_than_is_wanted(kernel_calls):
     for mode in torch.no_grad, torch.inference_mode:
         with mode():
             assert not problem().loss.requires_grad
-    assert kernel_calls == [[False] * 4] * 2
+    assert kernel_calls == [[False] * 6] * 2
     kernel_calls.clear()
     problem.results(lambda out: 7 * (out.nll + 0.3 * out.kl) + out.loss)
-    assert kernel_calls == [[True] * 4]
+    assert kernel_calls == [[True] * 4 + [False] * 2]
 
 
 def test_training_follows_plain_pytorch():
@@ -82,30 +83,62 @@ def test_beta_and_noise_can_be_learned():
         lambda model: model.decoder.head.__setitem__(1, nn.Tanh()),
         lambda model: model.encoder.head.append(nn.Tanh()),
         lambda model: model.encoder.head[0].register_forward_hook(lambda module, inputs, output: 2 * output),
-        lambda model: setattr(model.encoder, "lstm", nn.LSTM(3, 7, num_layers=2, batch_first=True)),
+        lambda model: setattr(model.encoder, "lstm", nn.LSTM(3, 7, num_layers=9, batch_first=True)),
         lambda model: setattr(model.encoder, "lstm", nn.LSTM(3, 7, bias=False, batch_first=True)),
         lambda model: parametrizations.orthogonal(model.decoder.lstm, "weight_hh_l0"),
         lambda model: prune.l1_unstructured(model.decoder.head[0], "weight", 0.5),
         lambda model: patch_forward(model.decoder.head[0]),
         lambda model: patch_forward(model.encoder.lstm),
     ],
-    ids=["activation", "longer head", "hook", "two layers", "no bias", "parametrized", "pruned", "patch", "lstm patch"],
+    ids=[
+        "activation",
+        "longer head",
+        "hook",
+        "nine layers",
+        "no bias",
+        "parametrized",
+        "pruned",
+        "patch",
+        "lstm patch",
+    ],
 )
 def test_an_altered_model_is_obeyed(alter):
     problem = make_problem()
     before = problem().loss
     alter(problem.model)
+    assert re.search(r"path: plain PyTorch, because (en|de)coder", repr(problem.model))
     altered = problem.results()
     problem.model.fused = False
     assert altered["loss"] != before
     assert_agree(altered, problem.results(), 0)
 
 
+def test_the_repr_names_the_path_and_the_reason():
+    model = CausalIB(3, 2, num_layers=2, likelihood="categorical")
+    assert "likelihood='categorical', path: fused" in repr(model)
+    assert "because the weights are not all float32" in repr(model.double())
+    assert "because there are no kernels for meta" in repr(model.float().to("meta"))
+    model.encoder.lstm = nn.LSTM(3, 50, 2, dropout=0.5, batch_first=True)
+    assert "because encoder.lstm applies dropout" in repr(model.to_empty(device="cpu"))
+    assert "path: fused" in repr(model.eval())
+    model.fused = False
+    assert "because fused is False" in repr(model)
+
+
+def test_the_result_unpacks_as_three_terms_and_copies_with_its_state():
+    with torch.no_grad():
+        out = make_problem()()
+    loss, nll, kl = out
+    assert (loss, nll, kl) == (out.loss, out.nll, out.kl) and loss.item() == pytest.approx((nll + 0.3 * kl).item())
+    for other in copy.deepcopy(out), pickle.loads(pickle.dumps(out)):
+        assert other.kl == kl and torch.equal(other.state.decoder, out.state.decoder)
+
+
 def test_a_global_hook_is_obeyed():
     problem = make_problem()
     before = problem().loss
     with nn.modules.module.register_module_forward_hook(lambda m, _, out: 2 * out if type(m) is nn.Linear else None):
-        assert problem().loss != before
+        assert problem().loss != before and "because a global module hook" in repr(problem.model)
         assert_matches_reference(problem)
     assert problem().loss == before
 
@@ -118,6 +151,13 @@ def test_a_compiled_copy_notices_a_patched_lstm():
         patch_forward(problem.model.encoder.lstm)
         assert before != compiled(**problem.inputs).loss.item() == pytest.approx(problem().loss.item())
     torch.compiler.reset()
+
+
+def test_encoder_and_decoder_may_differ_in_depth():
+    problem = make_problem(ragged=True)
+    problem.model.decoder = make_problem(layers=3).model.decoder
+    assert is_fused(problem)
+    assert_matches_reference(problem)
 
 
 def test_encoder_and_decoder_may_differ_in_width(device):
@@ -164,11 +204,13 @@ def test_a_second_derivative_is_refused_with_a_remedy_that_works():
     assert torch.autograd.grad(grad.square().sum(), x)[0].ne(0).any()
 
 
-def test_opcheck(device):
-    problem = make_problem(device=device)
+@pytest.mark.parametrize("categorical", [False, True])
+def test_opcheck(device, categorical):
+    problem = make_problem(categorical=categorical, state=True, device=device)
     mask = torch.ones(3, 5, dtype=torch.bool, device=device)
-    x, y, noise, side = (problem.inputs[name] for name in ("x", "y", "noise", "side"))
-    arguments = x, y, noise, mask, side, list(problem.model.parameters()), x.new_tensor(0.3), [True] * 4
+    tensors = [problem.inputs[name] for name in ("x", "y", "side", "encoder_state", "decoder_state", "noise")]
+    wanted = [True, *(tensor.requires_grad for tensor in tensors[:5])]
+    arguments = *tensors, mask, list(problem.model.parameters()), tensors[0].new_tensor(0.3), wanted
     assert set(torch.library.opcheck(torch.ops.thesis_ext.bottleneck_loss.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -179,6 +221,23 @@ def test_compiles_to_one_graph(device):
     problem.model.compile(fullgraph=True, backend="aot_eager")
     for objective, results in zip(objectives, expected, strict=True):
         assert_agree(problem.results(objective), results, 1e-6)
+
+
+def test_truncated_backpropagation_compiles_once_for_all_later_chunks():
+    torch.compiler.reset()
+    problem = make_problem(layers=2, categorical=True)
+    compiled, state = torch.compile(problem.model, fullgraph=True, backend="aot_eager"), None
+    for chunk in range(6):
+        with torch.compiler.set_stance("fail_on_recompile" if chunk > 2 else "default"):
+            out = compiled(**problem.inputs, state=state)
+        expected = problem(state=state)
+        assert_agree(out._asdict() | states_of(out), expected._asdict() | states_of(expected), 1e-6)
+        out.loss.backward()
+        state = out.state
+    assert state.step == 30
+    with pytest.raises(RuntimeError, match="classes from 0 to 2"):
+        compiled(**problem.inputs | {"y": problem.inputs["y"] + 3}, state=state)
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("kind", [float, torch.tensor])
@@ -212,6 +271,13 @@ def test_a_compiled_model_follows_a_replaced_lstm_and_can_predict():
         ({"x": torch.zeros(3, 0, 3)}, "at least one step"),
         ({"x": torch.zeros(3, 5, 3, device="meta")}, "x is on meta but the model is on cpu"),
         ({"y": torch.zeros(3, 5, 1)}, r"y must have shape \(3, 5, 2\)"),
+        (
+            {"y": torch.zeros(3, 5, 2, dtype=torch.int64)},
+            'got torch.int64; for class labels .* likelihood="categorical"',
+        ),
+        ({"y": torch.zeros(3, 5, dtype=torch.bool)}, "y must be floating point"),
+        ({"state": (0, torch.zeros(2, 2, 7), None)}, r"state.encoder must have shape \(3, 2, 7\)"),
+        ({"state": (0, None, torch.zeros(3, 4, 2, 7))}, "the loss has one sample"),
         ({"noise": torch.zeros(1, 5, 4)}, r"noise must have shape \(3, 5, 4\)"),
         ({"side": None}, "side is required"),
         ({"mask": torch.ones(5, 3, dtype=torch.bool)}, r"mask must have shape \(3, 5\)"),
@@ -225,7 +291,41 @@ def test_bad_arguments_are_named(changes, message):
         make_problem()(**changes)
 
 
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (torch.zeros(3, 5), "y must hold integer class labels"),
+        (torch.zeros(3, 5, 3, dtype=torch.int64), r"y must have shape \(3, 5\)"),
+        (torch.full((3, 5), 3), "classes from 0 to 2, or -100 for a missing label, got 3"),
+        (torch.full((3, 5), -1), "got -1"),
+    ],
+)
+def test_bad_labels_are_named(y, message):
+    with pytest.raises(ValueError, match=message):
+        make_problem(categorical=True)(y=y)
+
+
+def test_labels_may_have_any_integer_dtype():
+    problem = make_problem(targets=1, categorical=True)
+    for dtype in torch.bool, torch.uint8, torch.int32:
+        assert problem(y=problem.inputs["y"].to(dtype)).loss == problem().loss
+
+
+def test_the_kernels_give_nan_for_a_label_that_is_no_class(device, monkeypatch):
+    monkeypatch.setattr("thesis_ext.bottleneck.model.checked_labels", lambda y, *rest: y)
+    problem = make_problem(categorical=True, device=device)
+    for label in 3, -1, 2**32:
+        problem.inputs["y"][1, 2] = label
+        assert problem().loss.isnan() and problem.to(torch.float64)().loss.isnan()
+
+
 def test_bad_sizes_and_states_are_named():
+    with pytest.raises(ValueError, match='expected likelihood to be "gaussian" or "categorical", got \'poisson\''):
+        CausalIB(1, 1, likelihood="poisson")
+    with pytest.raises(ValueError, match="expected target_size to be a whole number of at least 2"):
+        CausalIB(1, 1, likelihood="categorical")
+    with pytest.raises(ValueError, match="expected num_layers to be a whole number of at least 1"):
+        CausalIB(1, 1, num_layers=0)
     with pytest.raises(ValueError, match="expected hidden_size to be a whole number of at least 1"):
         CausalIB(1, 1, hidden_size=0)
     problem = make_problem()
@@ -233,6 +333,8 @@ def test_bad_sizes_and_states_are_named():
         problem.predict(samples=-1)
     with pytest.raises(ValueError, match="`samples` the same"):
         problem.predict(state=problem.predict(samples=4).state, samples=5)
+    with pytest.raises(TypeError, match="`state` of an earlier result, got tuple"):
+        problem(state=(torch.zeros(1, 3, 7), torch.zeros(1, 3, 7)))
     problem.model.encoder.head[2] = nn.Linear(8, 8)
     with pytest.raises(ValueError, match="shapes do not fit together"):
         problem()

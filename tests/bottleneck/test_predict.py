@@ -31,9 +31,31 @@ def test_matches_the_reference(device, sizes, samples):
     assert_agree(tensors_of(problem.predict(samples=samples)), tensors_of(expected))
 
 
-@pytest.mark.parametrize("samples", [0, 19])
-def test_streaming_equals_feeding_whole(device, samples):
-    problem = make_problem(2, 140, device=device)
+@pytest.mark.parametrize(("layers", "categorical"), [(1, True), (2, False), (3, True)])
+@pytest.mark.parametrize(("sizes", "samples"), [((5, 9, 2, 1, 2, 5, 6, 1), 0), ((2, 4, 7, 40, 17, 35, 33, 2), 19)])
+def test_layers_and_classes_match_the_reference(device, sizes, samples, layers, categorical):
+    problem = make_problem(*sizes, layers=layers, categorical=categorical, device=device)
+    expected = problem.to("cpu").to(torch.float64).predict(samples=samples)
+    assert_agree(tensors_of(problem.predict(samples=samples)), tensors_of(expected))
+
+
+def test_probabilities_are_those_of_simulated_labels():
+    problem = make_problem(1, 4, sides=0, categorical=True)
+    model, draws = problem.model, 20_000
+    with torch.no_grad():
+        model.decoder.head[2].weight *= 20
+        z_mean, z_std, _ = model.encoder(problem.inputs["x"])
+        logits, _ = model.decoder(z_mean + z_std * torch.randn(draws, 4, 4))
+        y = torch.distributions.OneHotCategorical(logits=logits).sample()
+    mean, std, _ = problem.predict(samples=4000)
+    torch.testing.assert_close((mean[0], std[0]), (y.mean(0), y.std(0)), rtol=0, atol=0.02)
+    assert (mean - problem.predict(samples=0).mean).abs().max() > 0.05
+
+
+@pytest.mark.parametrize(("samples", "categorical"), [(0, False), (19, False), (3, True)])
+def test_streaming_equals_feeding_whole(device, backend, samples, categorical):
+    layers = 2 if categorical and backend == "cpu" else 1
+    problem = make_problem(2, 140, layers=layers, categorical=categorical, device=device)
     whole, state = problem.predict(samples=samples, seed=3), None
     for steps in slice(0, 1), slice(1, 63), slice(63, 63), slice(63, 65), slice(65, 140):
         mean, std, state = problem.predict(steps, state=state, samples=samples, seed=3)

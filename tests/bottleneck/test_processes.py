@@ -40,6 +40,7 @@ def test_a_million_equal_steps_give_the_gradient_of_one():
     many = one.to("cpu")
     many.inputs |= {name: one.inputs[name].detach().expand(10**6, 1, 1) for name in ("x", "y", "noise")}
     results, expected = many.results(), one.results()
+    del results["encoder"], results["decoder"]
     assert_agree(results, {name: expected[name] for name in results}, 5e-4)
 
 
@@ -70,6 +71,8 @@ def _train_as_rank(rank, store):
         parallel(**half, beta=0.3).loss.backward()
     grads = {name: parameter.grad for name, parameter in problem.model.named_parameters()}
     assert_agree(grads, {name: expected[name] for name in grads})
+    rebuilding = torch.nn.parallel.DistributedDataParallel(make_problem().model, find_unused_parameters=True)
+    assert rebuilding(**half, state=rebuilding(**half).state).state.step == 40
     distributed.destroy_process_group()
 
 

@@ -26,10 +26,24 @@ def test_any_gpu(shim, multiprocessors, shared_bytes):
     assert_matches_reference(problem)
 
 
-@pytest.mark.parametrize("sizes", [{"hidden": 129}, {"head": 5000}], ids=str)
-def test_a_model_too_wide_for_a_block_takes_the_reference(device, sizes):
+def test_a_kernel_that_needs_more_registers_gets_half_the_blocks(shim, monkeypatch):
+    problem, workspaces = make_problem(12), []
+    monkeypatch.setattr(
+        shim, "workspace", lambda size, device, make=shim.workspace: workspaces.append(size) or make(size, device)
+    )
+    for shim.controls.multiprocessors, shim.controls.registers in (6, 128), (6, 129), (3, 128):
+        assert_matches_reference(problem)
+    assert workspaces[0] > workspaces[1] == workspaces[2]  # Every block has its own sums of gradients.
+
+
+@pytest.mark.parametrize(
+    ("sizes", "reason"),
+    [({"hidden": 129}, "cuDNN"), ({"layers": 2}, "cuDNN"), ({"head": 5000}, "shared memory")],
+    ids=str,
+)
+def test_a_model_too_large_for_a_block_takes_the_reference(device, sizes, reason):
     problem = make_problem(device=device, **sizes)
-    assert not is_fused(problem)
+    assert not is_fused(problem) and reason in repr(problem.model)
     assert_matches_reference(problem)
 
 
@@ -41,8 +55,9 @@ def test_blocks_that_take_several_sequences_and_tiles(gpu, sizes):
     assert_matches_reference(problem, tolerance=1e-3)
 
 
-def test_the_reference_has_gradients_in_eval_mode(device):
-    problem = make_problem(device=device)
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_reference_has_gradients_in_eval_mode(device, layers):
+    problem = make_problem(layers=layers, state=True, device=device)
     problem.model.eval().fused = False
     assert_matches_reference(problem, tolerance=5e-3)  # cuDNN may use TF32.
 
@@ -55,6 +70,27 @@ def test_noise_that_a_graph_captured_outlives_the_cache(device, monkeypatch):
         block = weakref.ref(noise.path_noise(91, 0, 5, 32, 4, problem.inputs["x"])._base)
     noise._block.cache_clear()
     assert block() is not None
+
+
+def test_capturing_predict_before_its_noise_is_drawn_is_refused_with_a_remedy(device, monkeypatch):
+    problem = make_problem(device=device)
+    noise._block.cache_clear()
+    monkeypatch.setattr(cuda.runtime, "is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="first make one ordinary call"):
+        problem.predict()
+
+
+def test_noise_that_another_stream_will_read_is_not_reused(gpu):
+    problem, stream = make_problem(device=gpu), torch.cuda.Stream()
+    expected = problem.predict(seed=92).mean
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        found = problem.predict(seed=92).mean
+    noise._block.cache_clear()
+    spoilers = [torch.full((64, 32, 4), torch.nan, device=gpu) for _ in range(8)]
+    stream.synchronize()
+    assert torch.equal(found, expected) and spoilers[0].isnan().all()
 
 
 def test_the_widest_model_that_fits_runs(shim):
@@ -96,3 +132,16 @@ def test_a_captured_training_step_follows_new_data_and_weights(device, objective
         tensor.data.copy_((other.inputs | other.leaves())[name])
     replay()
     assert_agree(results, other.results(objective), 1e-6)
+
+
+def test_a_graph_captures_labels_states_a_tensor_beta_and_a_mask_of_numbers(device):
+    problem, other = (make_problem(ragged=True, categorical=True, state=True, device=device, seed=i) for i in (0, 1))
+    for each, beta in (problem, 0.3), (other, 0.7):
+        each.inputs |= {"beta": torch.tensor(beta, device=device), "mask": each.inputs["mask"].float()}
+    tensors = problem.inputs | problem.leaves()
+    problem.results()
+    results, replay = capture(problem.results, device, list(tensors.values()))
+    for name, tensor in tensors.items():
+        tensor.data.copy_((other.inputs | other.leaves())[name])
+    replay()
+    assert_agree(results, other.results(), 1e-6)

@@ -1,6 +1,6 @@
 """Calls the bottleneck's kernels, after checking everything that they take on trust.
 
-`weights` is always the encoder's eight parameters and then the decoder's, each in state-dict order.
+`weights` is always the encoder's parameters and then the decoder's, each in state-dict order.
 """
 
 from collections import deque
@@ -14,6 +14,8 @@ from torch import Tensor
 from . import cuda
 from .native import address, checked, native, workspace
 
+MISSING_LABEL = -100  # As `kMissingLabel` in csrc/core/categorical.h.
+MOST_LAYERS = 8  # As `kMaxLstmLayers` in csrc/core/bottleneck.h.
 # On a GPU, every block reads a larger LSTM's weights from memory at every step, where cuDNN shares them out.
 _MOST_GPU_HIDDEN = 128
 
@@ -21,115 +23,136 @@ _MOST_GPU_HIDDEN = 128
 _spare_workspace: deque[Tensor] = deque(maxlen=1)
 _MOST_SPARE_BYTES = 128 << 20
 
+# The kernel's names for the results of `run_loss`.
+_LOSS_RESULTS = "loss", "nll", "kl", "encoder_state.end", "decoder_state.end"
+_LOSS_GRADS = "weight_grads", "x_grad", "y_grad", "side_grad", "encoder_state.start_grad", "decoder_state.start_grad"
+
 
 class Sizes(NamedTuple):
-    """The widths of the encoder and of the decoder."""
+    """The sizes of the encoder or of the decoder."""
 
     inputs: int
-    encoder_hidden: int
-    encoder_head: int
-    latent: int
-    decoder_inputs: int
-    decoder_hidden: int
-    decoder_head: int
-    targets: int
+    hidden: int
+    layers: int
+    head: int
+    outputs: int  # Means and raw standard deviations together, or logits.
+
+    @property
+    def state(self) -> tuple[int, int]:
+        """The shape of one sequence's state: h and c of each layer in turn."""
+        return 2 * self.layers, self.hidden
 
 
-def can_fuse(weights: Sequence[Tensor]) -> bool:
-    """Whether the kernels can run a model with these weights."""
+class LossInputs(NamedTuple):
+    """The tensors that the loss reads. Those that it can differentiate come first."""
+
+    x: Tensor
+    y: Tensor  # Class labels if it is int64.
+    side: Tensor | None
+    encoder_state: Tensor | None  # (batch, *Sizes.state)
+    decoder_state: Tensor | None  # (batch, 1, *Sizes.state)
+    noise: Tensor
+    mask: Tensor | None
+
+    @property
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        return self.x, self.y, self.side, self.encoder_state, self.decoder_state
+
+
+def kernel_obstacle(weights: Sequence[Tensor]) -> str | None:
+    """Why the kernels cannot run a model with these weights; None if they can."""
     device = weights[0].device
     if not _are_float32_on(device, weights):
-        return False
+        return "the weights are not all float32, on one device"
     if cuda.is_gpu(device):
-        return _gpu_can_run(device, tuple([weight.shape for weight in weights]))
-    return device.type == "cpu"
+        return _gpu_obstacle(device, tuple([weight.shape for weight in weights]))
+    return None if device.type == "cpu" else f"there are no kernels for {device.type}"
 
 
-def _gpu_can_run(device: torch.device, shapes: tuple[torch.Size, ...]) -> bool:
-    sizes = _sizes_of_shapes(shapes)
-    if max(sizes.encoder_hidden, sizes.decoder_hidden) > _MOST_GPU_HIDDEN or not cuda.usable(device):
-        return False
-    return cuda.runtime.module.bottleneck_fits({"sizes": sizes, "weights": [0] * 16}, cuda.runtime.index(device))
+def _gpu_obstacle(device: torch.device, shapes: tuple[torch.Size, ...]) -> str | None:
+    sizes = _checked_sizes(shapes)
+    if any(network.layers > 1 or network.hidden > _MOST_GPU_HIDDEN for network in sizes):
+        return f"on a GPU, cuDNN runs stacked layers and hidden sizes over {_MOST_GPU_HIDDEN}"
+    if not cuda.usable(device):
+        return cuda.obstacle(device)
+    fields = {"sizes": sizes, "weights": [0] * len(shapes), "categorical": False}
+    fits = cuda.runtime.module.bottleneck_fits(fields, cuda.runtime.index(device))
+    return None if fits else "the layers are too wide for the GPU's shared memory"
 
 
 # What `torch.compiler.assume_constant_result` does, without its second of importing the compiler.
-_gpu_can_run._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_gpu_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def run_loss(
-    x: Tensor,
-    y: Tensor,
-    noise: Tensor,
-    mask: Tensor | None,
-    side: Tensor | None,
+    inputs: LossInputs,
     weights: Sequence[Tensor],
     beta: float,
     wanted: Sequence[bool],
     term_weights: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The tensors of `loss_outputs`, filled in. The gradients are of the loss, or of `term_weights · (nll, kl)`."""
-    sizes, leading = _sizes(weights), x.shape[:2]
-    inputs = _sequences(sizes, x, side) | {
-        "y": _dense("y", y, (*leading, sizes.targets), x),
-        "noise": _dense("noise", noise, (*leading, sizes.latent), x),
-        "mask": None if mask is None else _dense("mask", mask, leading, x, torch.bool),
-        "term_weights": None if term_weights is None else _dense("term_weights", term_weights, (2,), x),
+    x, y, side, encoder_state, decoder_state, noise, mask = inputs
+    sizes, leading, categorical = _sizes(weights), x.shape[:2], y.dtype == torch.int64
+    y_shape = leading if categorical else (*leading, _targets(sizes[1], categorical))
+    tensors = _sequences(sizes, x, side, encoder_state, decoder_state, 1) | {
+        "y": _dense("y", y, y_shape, x, torch.int64 if categorical else torch.float32),
+        "noise": _dense("noise", noise, (*leading, sizes[0].outputs // 2), x),
+        "mask": _dense("mask", mask, leading, x, torch.bool),
+        "term_weights": _dense("term_weights", term_weights, (2,), x),
     }
-    outputs = loss_outputs(x, y, side, weights, wanted)
-    names = "loss", "nll", "kl", "weight_grads", "x_grad", "y_grad", "side_grad"
-    _launch("bottleneck_loss", sizes, weights, inputs | dict(zip(names, outputs, strict=True)), beta=beta)
+    outputs = loss_outputs(inputs, weights, wanted, sizes)
+    tensors |= zip(_LOSS_RESULTS + _LOSS_GRADS, outputs, strict=True)
+    # `torch.set_float32_matmul_precision` sets this, and its getter raises once a backend has been set by itself.
+    quantized = torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")  # type: ignore[attr-defined]
+    _launch("bottleneck_loss", sizes, weights, tensors, categorical=categorical, beta=beta, quantized=quantized)
     return outputs
 
 
 def loss_outputs(
-    x: Tensor, y: Tensor, side: Tensor | None, weights: Sequence[Tensor], wanted: Sequence[bool]
+    inputs: LossInputs, weights: Sequence[Tensor], wanted: Sequence[bool], sizes: tuple[Sizes, Sizes]
 ) -> tuple[Tensor, ...]:
-    """Room for the loss, nll, kl, and the gradients of the weights (end to end), x, y and side.
+    """Room for the loss, nll, kl, both last states, and the gradients of the weights and of `inputs.differentiable`.
 
-    `wanted` says which of the four gradients to compute; the others are empty. The weights' come with any other.
+    `wanted` says which gradients to compute; the others are empty. The weights', end to end, come with any other.
     """
-    shapes = (
-        (),
-        (),
-        (),
-        (sum(weight.numel() for weight in weights) if any(wanted) else 0,),
-        x.shape if wanted[1] else (0,),
-        y.shape if wanted[2] else (0,),
-        side.shape if wanted[3] and side is not None else (0,),
-    )
-    return tuple([x.new_empty(shape) for shape in shapes])
+    batch = inputs.x.shape[0]
+    shapes = [(), (), (), (batch, *sizes[0].state), (batch, 1, *sizes[1].state)]
+    shapes.append((sum(weight.numel() for weight in weights) if any(wanted) else 0,))
+    for tensor, used in zip(inputs.differentiable, wanted[1:], strict=True):
+        shapes.append(tensor.shape if used and tensor is not None and tensor.is_floating_point() else (0,))
+    return tuple([inputs.x.new_empty(shape) for shape in shapes])
 
 
 def bottleneck_predict(
     weights: Sequence[Tensor],
+    categorical: bool,
     x: Tensor,
     side: Tensor | None,
     noise: Tensor,
-    encoder_state: Tensor,
-    decoder_state: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    encoder_state: Tensor | None,
+    decoder_state: Tensor | None,
+) -> tuple[Tensor, ...]:
     """The mean and standard deviation over all paths, and both new states; `noise` is (steps, paths, latent)."""
     sizes, (batch, steps, _), paths = _sizes(weights), x.shape, noise.shape[1]
     if batch == 0 or paths == 0:
         raise ValueError(f"there must be at least one sequence and one path, got {batch} and {paths}")
-    encoder_state = _dense("encoder_state", encoder_state, (batch, 2, sizes.encoder_hidden), x)
-    decoder_state = _dense("decoder_state", decoder_state, (batch, paths, 2, sizes.decoder_hidden), x)
-    mean = x.new_empty((batch, steps, sizes.targets))
-    std, next_encoder, next_decoder = map(torch.empty_like, (mean, encoder_state, decoder_state))
-    tensors = _sequences(sizes, x, side) | {
-        "noise": _dense("noise", noise, (steps, paths, sizes.latent), x),
-        "encoder_state": encoder_state,
-        "decoder_state": decoder_state,
+    mean = x.new_empty((batch, steps, _targets(sizes[1], categorical)))
+    outputs = {
         "mean": mean,
-        "std": std,
-        "next_encoder_state": next_encoder,
-        "next_decoder_state": next_decoder,
+        "std": torch.empty_like(mean),
+        "encoder_state.end": x.new_empty((batch, *sizes[0].state)),
+        "decoder_state.end": x.new_empty((batch, paths, *sizes[1].state)),
     }
-    _launch("bottleneck_predict", sizes, weights, tensors, paths=paths)
-    return mean, std, next_encoder, next_decoder
+    tensors = _sequences(sizes, x, side, encoder_state, decoder_state, paths) | outputs
+    tensors["noise"] = _dense("noise", noise, (steps, paths, sizes[0].outputs // 2), x)
+    _launch("bottleneck_predict", sizes, weights, tensors, categorical=categorical, paths=paths)
+    return tuple(outputs.values())
 
 
-def _launch(name: str, sizes: Sizes, weights: Sequence[Tensor], tensors: dict[str, Any], **fields: Any) -> None:
+def _launch(
+    name: str, sizes: tuple[Sizes, Sizes], weights: Sequence[Tensor], tensors: dict[str, Any], **fields: Any
+) -> None:
     x = tensors["x"]
     device = x.device
     if not _are_float32_on(device, weights):
@@ -172,33 +195,71 @@ def _are_float32_on(device: torch.device, weights: Sequence[Tensor]) -> bool:
     return all(weight.dtype == torch.float32 and weight.device == device for weight in weights)
 
 
-def _sequences(sizes: Sizes, x: Tensor, side: Tensor | None) -> dict[str, Tensor | None]:
-    leading, sides = x.shape[:2], sizes.decoder_inputs - sizes.latent
-    x = _dense("x", x, (*leading, sizes.inputs), x)
-    if leading[1] == 0:
+def _sequences(
+    sizes: tuple[Sizes, Sizes],
+    x: Tensor,
+    side: Tensor | None,
+    encoder_state: Tensor | None,
+    decoder_state: Tensor | None,
+    paths: int,
+) -> dict[str, Tensor | None]:
+    (encoder, decoder), (batch, steps) = sizes, x.shape[:2]
+    sides = decoder.inputs - encoder.outputs // 2
+    if steps == 0:
         raise ValueError("x must have at least one step")
     if side is None and sides:
         raise ValueError(f"side is required, since the decoder reads {sides} columns beside the code")
-    return {"x": x, "side": None if side is None else _dense("side", side, (*leading, sides), x)}
+    return {
+        "x": _dense("x", x, (batch, steps, encoder.inputs), x),
+        "side": _dense("side", side, (batch, steps, sides), x),
+        "encoder_state.start": _dense("encoder_state", encoder_state, (batch, *encoder.state), x),
+        "decoder_state.start": _dense("decoder_state", decoder_state, (batch, paths, *decoder.state), x),
+    }
 
 
-def _dense(name: str, tensor: Tensor, shape: Sequence[int], x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    return checked(name, tensor, shape, dtype, x.device)
+def _dense(
+    name: str, tensor: Tensor | None, shape: Sequence[int], x: Tensor, dtype: torch.dtype = torch.float32
+) -> Tensor | None:
+    return None if tensor is None else checked(name, tensor, shape, dtype, x.device)
 
 
-def _sizes(weights: Sequence[Tensor]) -> Sizes:
-    return _sizes_of_shapes(tuple([weight.shape for weight in weights]))
+def _targets(decoder: Sizes, categorical: bool) -> int:
+    if not categorical and decoder.outputs % 2:
+        raise ValueError(f"a Gaussian's head must have an even number of outputs, got {decoder.outputs}")
+    return decoder.outputs if categorical else decoder.outputs // 2
+
+
+def _sizes(weights: Sequence[Tensor]) -> tuple[Sizes, Sizes]:
+    return _checked_sizes(tuple([weight.shape for weight in weights]))
+
+
+def read_sizes(shapes: Sequence[Sequence[int]]) -> list[Sizes]:
+    """The sizes of each network among the weights' shapes. They come in fours: an LSTM layer's, or a head's."""
+    sizes, first = [], 0
+    for at in range(4, len(shapes), 4):
+        if len(shapes[at + 1]) == 1:  # A head's second is a bias.
+            inputs, hidden = shapes[first][1], shapes[first + 1][1]
+            sizes.append(Sizes(inputs, hidden, (at - first) // 4, shapes[at][0], shapes[at + 2][0]))
+            first = at + 4
+    return sizes
 
 
 @lru_cache(maxsize=64)
-def _sizes_of_shapes(shapes: tuple[torch.Size, ...]) -> Sizes:
-    widths, expected = [], []
-    if [len(shape) for shape in shapes] == [2, 2, 1, 1, 2, 1, 2, 1] * 2:
-        for net in shapes[:8], shapes[8:]:
-            inputs, hidden, head, outputs = net[0][1], net[1][1], net[4][0], net[6][0] // 2
-            widths += [inputs, hidden, head, outputs]
-            expected += [(4 * hidden, inputs), (4 * hidden, hidden), (4 * hidden,), (4 * hidden,)]
-            expected += [(head, hidden), (head,), (2 * outputs, head), (2 * outputs,)]
-    if not widths or list(shapes) != expected or 0 in widths or widths[4] < widths[3]:
-        raise ValueError(f"the weights' shapes do not fit together: {[tuple(shape) for shape in shapes]}")
-    return Sizes(*widths)
+def _checked_sizes(shapes: tuple[torch.Size, ...]) -> tuple[Sizes, Sizes]:
+    try:
+        encoder, decoder = read_sizes(shapes)
+    except (IndexError, ValueError):
+        pass
+    else:
+        is_whole = list(shapes) == _shapes_of(encoder) + _shapes_of(decoder) and 0 not in encoder + decoder
+        if is_whole and encoder.outputs % 2 == 0 and decoder.inputs >= encoder.outputs // 2:
+            return encoder, decoder
+    raise ValueError(f"the weights' shapes do not fit together: {[tuple(shape) for shape in shapes]}")
+
+
+def _shapes_of(sizes: Sizes) -> list[tuple[int, ...]]:
+    inputs, hidden, layers, head, outputs = sizes
+    shapes: list[tuple[int, ...]] = []
+    for layer in range(layers):
+        shapes += [(4 * hidden, hidden if layer else inputs), (4 * hidden, hidden), (4 * hidden,), (4 * hidden,)]
+    return [*shapes, (head, hidden), (head,), (outputs, head), (outputs,)]

@@ -12,135 +12,141 @@ import torch
 from torch import Tensor
 
 from . import cuda
-from .bottleneck import loss_outputs, run_loss
+from .bottleneck import MISSING_LABEL, LossInputs, loss_outputs, read_sizes, run_loss
 from .native import define_op
 
 _ARGUMENTS = (
-    "Tensor x, Tensor y, Tensor noise, Tensor? mask, Tensor? side, Tensor[] weights, Tensor beta, bool[] wanted"
+    "Tensor x, Tensor y, Tensor? side, Tensor? encoder_state, Tensor? decoder_state, Tensor noise, Tensor? mask, "
+    "Tensor[] weights, Tensor beta, bool[] wanted"
 )
-_ENCODER_WEIGHTS = 8
+_INPUTS = len(LossInputs._fields)
+_RESULTS, _GRADS = 5, 6  # The two parts of `loss_outputs`.
 
 
-def bottleneck_loss(
-    weights: Sequence[Tensor],
-    x: Tensor,
-    y: Tensor,
-    noise: Tensor,
-    mask: Tensor | None,
-    side: Tensor | None,
-    beta: float | Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, nll and kl, differentiable once with respect to the weights, x, y and side.
+def bottleneck_loss(inputs: LossInputs, weights: Sequence[Tensor], beta: float | Tensor) -> tuple[Tensor, ...]:
+    """The loss, nll and kl, and both last states.
 
-    `beta` may be a scalar tensor only under `torch.compile`.
+    The first three are differentiable once, with respect to the weights and `inputs.differentiable`. A `beta` that is a
+    scalar tensor is read on its device.
     """
-    wanted = [False] * 4
+    wanted = [False] * _GRADS
     if torch.is_grad_enabled():
-        of_weights = any(weight.requires_grad for weight in weights)
-        wanted = [of_weights, x.requires_grad, y.requires_grad, side is not None and side.requires_grad]
-    if torch.compiler.is_compiling():
+        of_inputs = [tensor is not None and tensor.requires_grad for tensor in inputs.differentiable]
+        wanted = [any(weight.requires_grad for weight in weights), *of_inputs]
+    if torch.compiler.is_compiling() or isinstance(beta, Tensor):
         # As a product, a float that changes becomes an input of the graph, and does not compile it again.
-        return _loss_op(x, y, noise, mask, side, weights, x.new_ones(()) * beta, wanted)[:3]
+        return _loss_op(*inputs, weights, inputs.x.new_ones(()) * beta, wanted)[:_RESULTS]
     if any(wanted):
-        return _EagerLoss.apply(x, y, noise, mask, side, beta, wanted, *weights)
-    return run_loss(x, y, noise, mask, side, weights, float(beta), wanted)[:3]  # type: ignore[return-value]
+        return _EagerLoss.apply(*inputs, beta, wanted, *weights)
+    return run_loss(inputs, weights, beta, wanted)[:_RESULTS]
 
 
 def _run_with_tensor_beta(*arguments: Any) -> tuple[Tensor, ...]:
-    *inputs, beta, wanted = arguments
+    *inputs, weights, beta, wanted = arguments
     term_weights = torch.stack([torch.ones_like(beta), beta])
-    _, nll, kl, *grads = run_loss(*inputs, 0.0, wanted, term_weights)  # type: ignore[call-arg]
-    return nll + beta * kl, nll, kl, *grads
+    _, nll, kl, *rest = run_loss(LossInputs(*inputs), weights, 0.0, wanted, term_weights)
+    return nll + beta * kl, nll, kl, *rest
+
+
+def _fake_loss(*arguments: Any) -> tuple[Tensor, ...]:
+    *inputs, weights, _, wanted = arguments
+    encoder, decoder = read_sizes([weight.shape for weight in weights])
+    return loss_outputs(LossInputs(*inputs), weights, wanted, (encoder, decoder))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     *tensors, weights, ctx.beta, ctx.wanted = inputs
-    ctx.save_for_backward(*output[3:], *tensors, *weights)
+    ctx.mark_non_differentiable(*output[3:])
+    ctx.save_for_backward(*output[_RESULTS:], *tensors, *weights)
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, *grads: Tensor | None) -> tuple[tuple[Tensor | None, ...], list[Tensor | None]]:
-    """The gradients of (x, y, noise, mask, side) and of the weights, from those of (loss, nll, kl)."""
+def _gradients(
+    ctx: Any, grads: Sequence[Tensor | None], in_place: bool = False
+) -> tuple[tuple[Tensor | None, ...], list[Tensor | None]]:
+    """The gradients of the LossInputs and of the weights, from those of (loss, nll, kl)."""
     if torch.is_grad_enabled():
         raise RuntimeError(
             "the fused loss has no second derivative; for create_graph=True, set CausalIB's fused=False, and on a GPU "
             "also call it inside torch.backends.cudnn.flags(enabled=False)"
         )
     saved = ctx.saved_tensors
-    stored, tensors, weights = saved[:4], saved[4:9], saved[9:]
+    stored, inputs, weights = saved[:_GRADS], saved[_GRADS : _GRADS + _INPUTS], saved[_GRADS + _INPUTS :]
     of_loss, of_nll, of_kl = grads[:3]
     only_kl = of_loss is None and of_nll is None
     if of_loss is not None and of_nll is None and of_kl is None:
-        flat, *of_inputs = [grad * of_loss if grad.numel() else grad for grad in stored]
+        scale = Tensor.mul_ if in_place else Tensor.mul
+        flat, *of_inputs = [scale(grad, of_loss) if grad.numel() else grad for grad in stored]
     else:
         of_loss, of_nll, of_kl = [stored[0].new_zeros(()) if grad is None else grad for grad in grads[:3]]
         term_weights = torch.stack([of_loss + of_nll, ctx.beta * of_loss + of_kl])
-        tensors = _without_decoder_inputs(*tensors) if only_kl else tensors
+        inputs = _without_decoder_inputs(LossInputs(*inputs)) if only_kl else inputs
         beta = ctx.beta if isinstance(ctx.beta, Tensor) else torch.tensor(ctx.beta, dtype=torch.float64, device="cpu")
-        flat, *of_inputs = _backward_op(term_weights, stored, *tensors, weights, beta, ctx.wanted)
-    x_grad, y_grad, side_grad = [grad if used else None for grad, used in zip(of_inputs, ctx.wanted[1:], strict=True)]
+        flat, *of_inputs = _backward_op(term_weights, stored, *inputs, weights, beta, ctx.wanted)
+    x, y, side, encoder, decoder = [
+        grad if used else None for grad, used in zip(of_inputs, ctx.wanted[1:], strict=True)
+    ]
     of_weights: list[Tensor | None] = [None] * len(weights)
     if ctx.wanted[0]:
         pieces = flat.split_with_sizes([weight.numel() for weight in weights])
         of_weights = [piece.view_as(w) if w.dim() > 1 else piece for piece, w in zip(pieces, weights, strict=True)]
     if only_kl:  # An optimiser skips a parameter whose gradient is None, but moves one whose gradient is zero.
-        y_grad = side_grad = None
-        of_weights[_ENCODER_WEIGHTS:] = [None] * (len(weights) - _ENCODER_WEIGHTS)
-    return (x_grad, y_grad, None, None, side_grad), of_weights
+        y = side = decoder = None
+        in_encoder = 4 * (read_sizes([weight.shape for weight in weights])[0].layers + 1)
+        of_weights[in_encoder:] = [None] * (len(weights) - in_encoder)
+    return (x, y, side, encoder, decoder, None, None), of_weights
 
 
-def _without_decoder_inputs(
-    x: Tensor, y: Tensor, noise: Tensor, mask: Tensor | None, side: Tensor | None
-) -> tuple[Tensor | None, ...]:
+def _without_decoder_inputs(inputs: LossInputs) -> LossInputs:
     """Blanks what kl does not depend on, since a weight of zero would not stop an inf there."""
-    blank_side = None if side is None else torch.zeros_like(side)
-    return x, torch.full_like(y, math.nan), torch.zeros_like(noise), mask, blank_side
+    x, y, side, encoder_state, decoder_state, noise, mask = inputs
+    missing = torch.full_like(y, math.nan if y.is_floating_point() else MISSING_LABEL)
+    side, decoder_state = [None if tensor is None else torch.zeros_like(tensor) for tensor in (side, decoder_state)]
+    return LossInputs(x, missing, side, encoder_state, decoder_state, torch.zeros_like(noise), mask)
 
 
 def _reweighted(term_weights: Tensor, stored: Sequence[Tensor], *arguments: Any) -> list[Tensor]:
-    *inputs, beta, wanted = arguments
+    *inputs, weights, beta, wanted = arguments
     # A CUDA graph cannot branch on the host, so one that is being captured always runs the kernel again.
     if not cuda.is_capturing(term_weights.device):
         of_nll, of_kl = term_weights.tolist()
         if of_nll and math.isclose(of_kl, beta.item() * of_nll, rel_tol=1e-6):
             return [grad * of_nll for grad in stored]
-    return list(run_loss(*inputs, 0.0, wanted, term_weights)[3:])  # type: ignore[call-arg]
+    return list(run_loss(LossInputs(*inputs), weights, 0.0, wanted, term_weights)[_RESULTS:])
 
 
 class _EagerLoss(torch.autograd.Function):
     """The operator without the dispatcher, which would cost as much as the kernel on a short sequence."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        arguments: tuple[Any, ...] = (*inputs[:5], inputs[7:], *inputs[5:7])
-        outputs = run_loss(*arguments)
-        _save(ctx, arguments, outputs)
-        return outputs[:3]
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        inputs, (beta, wanted, *weights) = LossInputs(*arguments[:_INPUTS]), arguments[_INPUTS:]
+        outputs = run_loss(inputs, weights, beta, wanted)
+        _save(ctx, (*inputs, weights, beta, wanted), outputs)
+        return outputs[:_RESULTS]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        of_tensors, of_weights = _gradients(ctx, *grads)
-        return *of_tensors, None, None, *of_weights
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.mark_non_differentiable(*output[3:])
-    _save(ctx, inputs, output)
+        # The graph's last backward pass takes the stored gradients over, unless it is a batch of passes.
+        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        in_place = is_last and grads[0] is not None and torch._C._has_storage(grads[0])
+        of_inputs, of_weights = _gradients(ctx, grads, in_place)
+        return *of_inputs, None, None, *of_weights
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-    of_tensors, of_weights = _gradients(ctx, *grads)
-    return *of_tensors, of_weights, None, None
+    of_inputs, of_weights = _gradients(ctx, grads)
+    return *of_inputs, of_weights, None, None
 
 
 _loss_op = define_op(
-    f"bottleneck_loss({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"bottleneck_loss({_ARGUMENTS}) -> ({', '.join(['Tensor'] * (_RESULTS + _GRADS))})",
     _run_with_tensor_beta,
-    lambda x, y, noise, mask, side, weights, beta, wanted: loss_outputs(x, y, side, weights, wanted),
+    _fake_loss,
 )
 _backward_op = define_op(
     f"bottleneck_loss_backward(Tensor term_weights, Tensor[] stored, {_ARGUMENTS}) -> Tensor[]",
     _reweighted,
     lambda term_weights, stored, *arguments: [torch.empty_like(grad) for grad in stored],
 )
-torch.library.register_autograd(_loss_op, _backward, setup_context=_setup_context)
+torch.library.register_autograd(_loss_op, _backward, setup_context=_save)

@@ -1,41 +1,51 @@
 """`CausalIB`: checks its arguments, then hands them to the kernels or to the reference."""
 
-import sys
 from functools import partial
-from typing import cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .._checks import whole_number
-from .._ops.bottleneck import bottleneck_predict, can_fuse
+from .._hooks import has_global_hooks
+from .._ops.bottleneck import LossInputs, bottleneck_predict, kernel_obstacle, read_sizes
 from .._ops.bottleneck_autograd import bottleneck_loss
 from . import reference
+from .arguments import checked, checked_beta, checked_labels, checked_mask, checked_state, checked_targets
 from .modes import is_traced, is_transformed
-from .network import GaussianLSTM, plain_weights
+from .network import CategoricalLSTM, GaussianLSTM, plain_weights
 from .noise import path_noise
 from .results import IBLoss, Prediction, StreamState
+from .state import is_bidirectional, state_shape
 
 # `predict` walks through a long series in pieces of about this many path-steps, which bounds its working memory.
 _PIECE_PATH_STEPS = 1 << 17
 _LEAST_PIECE_STEPS = 8
+_DECODERS: dict[str, type[GaussianLSTM | CategoricalLSTM]] = {"gaussian": GaussianLSTM, "categorical": CategoricalLSTM}
 
 
 class CausalIB(nn.Module):
     """A causal information bottleneck: x is encoded, step by step, into a noisy code z, from which y is predicted.
 
-    `encoder` and `decoder` each hold `lstm`, a one-layer `nn.LSTM`, and `head`, `Sequential(Linear, ReLU, Linear)`.
-    Every tensor is batch first, and is cast to the parameters' dtype.
+    `encoder` and `decoder` each hold `lstm`, an `nn.LSTM`, and `head`, `Sequential(Linear, ReLU, Linear)`.
+    Every tensor is batch first, and is cast to the parameters' dtype. Printing the model says whether the fused
+    kernels run it, and if not, why.
 
     Args:
         input_size: Columns of x.
-        target_size: Columns of y.
+        target_size: Columns of y, or the number of classes.
         latent_size: Columns of the code z.
         hidden_size: Units of each LSTM.
         head_size: Units of each head's hidden layer.
         side_size: Columns of side information, which the decoder reads beside z, free of the KL penalty.
+        num_layers: Stacked layers of each LSTM.
+        likelihood: "gaussian" for real targets. With "categorical", y holds class labels and the decoder gives logits.
         fused: False always runs plain PyTorch, which second derivatives need. Also an attribute.
     """
+
+    # For models that were pickled whole before these options existed.
+    num_layers = 1
+    likelihood = "gaussian"
 
     def __init__(
         self,
@@ -46,19 +56,26 @@ class CausalIB(nn.Module):
         head_size: int = 100,
         side_size: int = 0,
         *,
+        num_layers: int = 1,
+        likelihood: Literal["gaussian", "categorical"] = "gaussian",
         fused: bool = True,
     ) -> None:
         super().__init__()
+        if likelihood not in _DECODERS:
+            raise ValueError(f'expected likelihood to be "gaussian" or "categorical", got {likelihood!r}')
         self.input_size = whole_number("input_size", input_size, 1)
-        self.target_size = whole_number("target_size", target_size, 1)
+        self.target_size = whole_number("target_size", target_size, 2 if likelihood == "categorical" else 1)
         self.latent_size = whole_number("latent_size", latent_size, 1)
         self.hidden_size = whole_number("hidden_size", hidden_size, 1)
         self.head_size = whole_number("head_size", head_size, 1)
         self.side_size = whole_number("side_size", side_size, 0)
+        self.num_layers = whole_number("num_layers", num_layers, 1)
+        self.likelihood = likelihood
         self.fused = fused
-        self.encoder = GaussianLSTM(self.input_size, self.hidden_size, self.head_size, self.latent_size)
-        self.decoder = GaussianLSTM(
-            self.latent_size + self.side_size, self.hidden_size, self.head_size, self.target_size
+        widths = self.hidden_size, self.head_size
+        self.encoder = GaussianLSTM(self.input_size, *widths, self.latent_size, self.num_layers)
+        self.decoder = _DECODERS[likelihood](
+            self.latent_size + self.side_size, *widths, self.target_size, self.num_layers
         )
 
     def forward(
@@ -69,43 +86,53 @@ class CausalIB(nn.Module):
         noise: Tensor | None = None,
         mask: Tensor | None = None,
         side: Tensor | None = None,
+        state: StreamState | None = None,
     ) -> IBLoss:
         """The loss `nll + beta * kl` and its two terms, summed over columns and averaged over the kept steps.
 
         Args:
             x: (batch, steps, input_size). NaN or inf at or before a kept step makes the loss NaN; so it does in `side`.
-            y: (batch, steps, target_size). A NaN drops that one likelihood term.
+            y: (batch, steps, target_size). A NaN drops that one likelihood term. Under the categorical likelihood,
+                (batch, steps) of integers, where -100 drops the term.
             beta: The weight of the KL term, zero or more.
             noise: (batch, steps, latent_size), standard normal; by default drawn from torch's generator.
             mask: (batch, steps), True at the steps to keep. It removes loss terms and nothing else. Whatever follows
                 a sequence's last kept step is padding, and may hold NaN. With no step kept, the loss is zero.
             side: (batch, steps, side_size); required if `side_size` is not zero.
+            state: The `state` of the last call's result, to continue its sequences; None starts new ones. That state
+                is detached, so backpropagation is truncated at each call. One that requires a gradient gets it.
 
         Raises:
-            ValueError: If a shape or device does not match, or `beta` is negative or not finite.
+            ValueError: If a shape, dtype or device does not match, a label is not a class, or `beta` is negative or
+                not finite.
         """
         weights = self._fused_weights()
-        like = weights[0] if weights else cast(Tensor, self.encoder.lstm.weight_ih_l0)
-        x = _checked("x", x, None, self.input_size, like)
-        leading = x.shape[:2]
-        if leading[1] == 0:
+        like = weights[0] if weights else self._any_weight()
+        x = checked("x", x, None, self.input_size, like)
+        batch, steps = leading = x.shape[:2]
+        if steps == 0:
             raise ValueError(f"x must have at least one step, got shape {tuple(x.shape)}")
-        y = _checked("y", y, leading, self.target_size, like)
+        mask = None if mask is None else checked_mask(mask, leading, like)
+        if self.likelihood == "categorical":
+            y = checked_labels(y, leading, self.target_size, mask, like)
+        else:
+            y = checked_targets(y, leading, self.target_size, like)
         side = self._checked_side(side, leading, like)
-        mask = None if mask is None else _checked_mask(mask, leading, like)
-        beta_value = _checked_beta(beta)
+        start, encoder_state, decoder_state = self._checked_state(state, batch, 1, weights, like)
+        beta_value = checked_beta(beta)
         if noise is None:
             noise = torch.randn(*leading, self.latent_size, dtype=like.dtype, device=like.device)
         else:
-            noise = _checked("noise", noise, leading, self.latent_size, like)
+            noise = checked("noise", noise, leading, self.latent_size, like)
 
+        inputs, loss = LossInputs(x, y, side, encoder_state, decoder_state, noise, mask), None
         if weights and not noise.requires_grad:
-            loss, nll, kl = bottleneck_loss(weights, x, y, noise, mask, side, beta_value)
-            if not isinstance(beta, Tensor):
-                return IBLoss(loss, nll, kl)
+            loss, nll, kl, encoder_state, decoder_state = bottleneck_loss(inputs, weights, beta_value)
         else:
-            nll, kl = reference.bottleneck_loss(self.encoder, self.decoder, x, y, noise, mask, side)
-        return IBLoss(nll + beta * kl, nll, kl)
+            nll, kl, encoder_state, decoder_state = reference.bottleneck_loss(self.encoder, self.decoder, inputs)
+        if loss is None or isinstance(beta, Tensor):
+            loss = nll + beta * kl
+        return IBLoss.of((loss, nll, kl), StreamState(start + steps, encoder_state, decoder_state))
 
     @torch.no_grad()
     def predict(
@@ -118,13 +145,14 @@ class CausalIB(nn.Module):
     ) -> Prediction:
         """The mean and standard deviation of y at every step, over `samples` sampled paths of z. No gradients flow.
 
+        Under the categorical likelihood they are those of the one-hot y, so the mean holds the classes' probabilities.
         Feeding a series in pieces, each with the state that the last returned, equals feeding it whole: the noise
         depends only on `seed`, the absolute step and the path. Torch's generator is left alone.
 
         Args:
             x: (batch, steps, input_size). NaN or inf makes that sequence's predictions NaN from that step on.
             side: (batch, steps, side_size); required if `side_size` is not zero.
-            state: From an earlier call with the same batch and `samples`; None starts new sequences.
+            state: From an earlier call with the same batch and `samples`, or from the loss; None starts new sequences.
             samples: Paths of z. Zero follows z's mean, which is faster but leaves z's uncertainty out of `std`.
             seed: Chooses the paths.
 
@@ -134,18 +162,24 @@ class CausalIB(nn.Module):
         if torch.compiler.is_dynamo_compiling():  # As a decorator, `disable` would load the compiler for everyone.
             return torch.compiler.disable(self.predict)(x, side, state, samples, seed)
         weights = self._fused_weights()
-        like = weights[0] if weights else cast(Tensor, self.encoder.lstm.weight_ih_l0)
-        x = _checked("x", x, None, self.input_size, like)
+        like = weights[0] if weights else self._any_weight()
+        x = checked("x", x, None, self.input_size, like)
         batch, steps = leading = x.shape[:2]
         side = self._checked_side(side, leading, like)
         paths = max(whole_number("samples", samples, 0), 1)
-        start, *states = self._checked_state(state, batch, paths, like)
+        start, *states = self._checked_state(state, batch, paths, weights, like)
 
-        if weights:
-            run = partial(bottleneck_predict, weights)
-        else:
-            run = partial(reference.bottleneck_predict, self.encoder, self.decoder)
         piece_steps = max(_PIECE_PATH_STEPS // max(batch * paths, 1), _LEAST_PIECE_STEPS)
+        run: Any
+        if weights:
+            run = partial(bottleneck_predict, weights, self.likelihood == "categorical")
+        else:
+            run = partial(reference.bottleneck_predict, self.encoder, self.decoder, self.likelihood == "categorical")
+            # Only of torch's own one-way layers is it known that pieces equal the whole.
+            if any(
+                state_shape(network) is None or is_bidirectional(network) for network in (self.encoder, self.decoder)
+            ):
+                piece_steps = max(steps, 1)
         # A trace would fix the number of pieces, and leave the rest of a longer series unwritten.
         if batch and steps and (steps <= piece_steps or is_traced()):
             mean, std, *states = run(x, side, path_noise(seed, start, steps, samples, self.latent_size, like), *states)
@@ -159,64 +193,63 @@ class CausalIB(nn.Module):
             mean[:, piece], std[:, piece], *states = run(x[:, piece], side_piece, noise, *states)
         return Prediction(mean, std, StreamState(start + steps, *states))
 
+    def extra_repr(self) -> str:
+        try:
+            found = self._weights_or_obstacle()
+        except Exception as error:  # Printing a broken model must still work.
+            found = str(error)
+        path = f"plain PyTorch, because {found}" if isinstance(found, str) else "fused"
+        return f"likelihood={self.likelihood!r}, path: {path}"
+
     def _fused_weights(self) -> list[Tensor] | None:
-        """The weights for the kernels, or None where only plain PyTorch gives the right answer."""
-        if not self.fused or is_transformed() or is_traced():
-            return None
-        encoder, decoder = plain_weights(self.encoder), plain_weights(self.decoder)
-        return encoder + decoder if encoder and decoder and can_fuse(encoder + decoder) else None
+        found = self._weights_or_obstacle()
+        return None if isinstance(found, str) else found
+
+    def _weights_or_obstacle(self) -> list[Tensor] | str:
+        """The weights for the kernels, or why only plain PyTorch gives the right answer."""
+        if not self.fused:
+            return "fused is False"
+        if is_transformed() or is_traced():
+            return "the call is being transformed or traced"
+        if has_global_hooks():
+            return "a global module hook is registered"
+        encoder = plain_weights(self._modules["encoder"], GaussianLSTM)
+        if isinstance(encoder, str):
+            return "encoder" + encoder
+        decoder = plain_weights(self._modules["decoder"], _DECODERS[self.likelihood])
+        if isinstance(decoder, str):
+            return "decoder" + decoder
+        return kernel_obstacle(encoder + decoder) or encoder + decoder
+
+    def _any_weight(self) -> Tensor:
+        weight = getattr(getattr(self.encoder, "lstm", None), "weight_ih_l0", None)  # A replica has no `parameters()`.
+        return next(self.parameters()) if weight is None else weight
 
     def _checked_side(self, side: Tensor | None, leading: torch.Size, like: Tensor) -> Tensor | None:
         if side is None:
             if self.side_size:
                 raise ValueError(f"side is required, since the model was built with side_size={self.side_size}")
             return None
-        side = _checked("side", side, leading, self.side_size, like)
+        side = checked("side", side, leading, self.side_size, like)
         return side if self.side_size else None
 
-    def _checked_state(self, state: StreamState | None, batch: int, paths: int, like: Tensor) -> StreamState:
-        shapes = (batch, 2, self.encoder.lstm.hidden_size), (batch, paths, 2, self.decoder.lstm.hidden_size)
+    def _checked_state(
+        self, state: StreamState | None, batch: int, paths: int, weights: list[Tensor] | None, like: Tensor
+    ) -> StreamState:
         if state is None:
-            return StreamState(0, like.new_zeros(shapes[0]), like.new_zeros(shapes[1]))
+            return StreamState(0, None, None)
+        if not isinstance(state, tuple | list) or len(state) != 3:
+            raise TypeError(f"state must be the `state` of an earlier result, got {type(state).__name__}")
+        shapes: list[tuple[int, int] | None]
+        if weights:  # torch.compile breaks its graph on touching an nn.LSTM.
+            shapes = [sizes.state for sizes in read_sizes([weight.shape for weight in weights])]
+        elif is_bidirectional(self.encoder) or is_bidirectional(self.decoder):
+            raise ValueError("a bidirectional layer reads later steps, so it cannot go on from a state; feed x whole")
+        else:
+            shapes = [state_shape(self.encoder), state_shape(self.decoder)]
         step, encoder, decoder = state
-        if (encoder.shape, decoder.shape) != shapes:
-            raise ValueError(
-                f"state must hold tensors shaped {shapes[0]} and {shapes[1]}, got {tuple(encoder.shape)} and "
-                f"{tuple(decoder.shape)}; keep the model, the batch size and `samples` the same along a stream"
-            )
-        return StreamState(whole_number("state.step", step, 0), encoder.to(like), decoder.to(like))
-
-
-def _checked_beta(beta: float | Tensor) -> float | Tensor:
-    if isinstance(beta, Tensor) and (torch.compiler.is_compiling() or is_traced()):  # Its value cannot be read yet.
-        torch._assert_async((beta >= 0) & beta.isfinite(), "beta must be finite and not negative")
-        return beta.detach().reshape(())
-    value = float(beta.detach() if isinstance(beta, Tensor) else beta)
-    if not 0 <= value <= sys.float_info.max:  # The compiler takes `< inf` for granted.
-        raise ValueError(f"beta must be finite and not negative, got {value}")
-    return value
-
-
-def _check_placement(name: str, tensor: Tensor, like: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}; convert it with torch.as_tensor")
-    if tensor.device != like.device:
-        raise ValueError(f"{name} is on {tensor.device} but the model is on {like.device}; move one with .to()")
-
-
-def _checked(name: str, tensor: Tensor, leading: torch.Size | None, width: int, like: Tensor) -> Tensor:
-    _check_placement(name, tensor, like)
-    shape = tensor.shape
-    if len(shape) != 3 or shape[2] != width or (leading is not None and shape[:2] != leading):
-        expected = "batch, steps" if leading is None else f"{leading[0]}, {leading[1]}"
-        raise ValueError(f"{name} must have shape ({expected}, {width}), got {tuple(shape)}")
-    return tensor if tensor.dtype == like.dtype else tensor.to(like.dtype)
-
-
-def _checked_mask(mask: Tensor, leading: torch.Size, like: Tensor) -> Tensor:
-    _check_placement("mask", mask, like)
-    if mask.shape != leading:
-        raise ValueError(f"mask must have shape {tuple(leading)}, that is (batch, steps), got {tuple(mask.shape)}")
-    if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
-        raise ValueError("mask must hold only True and False, or 1 and 0; it keeps steps, and does not weight them")
-    return mask.bool()
+        if encoder is not None and shapes[0] is not None:
+            encoder = checked_state("state.encoder", encoder, (batch, *shapes[0]), like)
+        if decoder is not None and shapes[1] is not None:
+            decoder = checked_state("state.decoder", decoder, (batch, paths, *shapes[1]), like)
+        return StreamState(whole_number("state.step", step, 0), encoder, decoder)

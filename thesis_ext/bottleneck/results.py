@@ -1,28 +1,84 @@
 """What `CausalIB` returns."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
-
-
-class IBLoss(NamedTuple):
-    """Three differentiable scalars, in nats per kept step, with `loss = nll + beta * kl`."""
-
-    loss: Tensor
-    nll: Tensor
-    kl: Tensor
+from torch.utils import _pytree as pytree
 
 
 class StreamState(NamedTuple):
-    """Where `CausalIB.predict` stopped. It is never changed in place, so one state can start several futures."""
+    """Where a call stopped. It carries no gradient and is never changed in place, so it can start several futures.
+
+    For an LSTM, a sequence's rows are h and c of each layer in turn; a GRU has only h. A recurrent layer of another
+    class keeps its state in its own form. None is the state before the first step.
+    """
 
     step: int  # steps read so far
-    encoder: Tensor  # (batch, 2, hidden): the LSTM's h and c
-    decoder: Tensor  # (batch, paths, 2, hidden): h and c for each sampled path of z
+    encoder: Any  # (batch, rows, hidden)
+    decoder: Any  # (batch, paths, rows, hidden), for each sampled path of z; the loss has one path
+
+
+class IBLoss(tuple[Tensor, Tensor, Tensor]):
+    """Three differentiable scalars, in nats per kept step, with `loss = nll + beta * kl`.
+
+    It unpacks as `loss, nll, kl`. `state`, which continues the sequences in the next call, is an attribute only.
+    """
+
+    state: StreamState
+
+    @staticmethod
+    def of(terms: Iterable[Tensor], state: StreamState) -> "IBLoss":
+        result = IBLoss(terms)
+        result.state = state
+        return result
+
+    @property
+    def loss(self) -> Tensor:
+        return self[0]
+
+    @property
+    def nll(self) -> Tensor:
+        return self[1]
+
+    @property
+    def kl(self) -> Tensor:
+        return self[2]
+
+    def _asdict(self) -> dict[str, Tensor]:
+        return {"loss": self.loss, "nll": self.nll, "kl": self.kl}
+
+    def __repr__(self) -> str:
+        return f"IBLoss(loss={self.loss!r}, nll={self.nll!r}, kl={self.kl!r})"
+
+
+def _flatten(result: IBLoss) -> tuple[list[Any], int]:
+    return [*result, result.state.encoder, result.state.decoder], result.state.step
+
+
+def _unflatten(children: Iterable[Any], step: int) -> IBLoss:
+    *terms, encoder, decoder = children
+    return IBLoss.of(terms, StreamState(step, encoder, decoder))
+
+
+# DistributedDataParallel, vmap and export take a module's result apart and rebuild it.
+pytree.register_pytree_node(
+    IBLoss,
+    _flatten,
+    _unflatten,
+    serialized_type_name="thesis_ext.bottleneck.IBLoss",
+    flatten_with_keys_fn=lambda result: (
+        [(pytree.SequenceKey(i), child) for i, child in enumerate(_flatten(result)[0])],
+        result.state.step,
+    ),
+)
 
 
 class Prediction(NamedTuple):
-    """The predictive mean and standard deviation, each (batch, steps, targets), and the state to go on from."""
+    """The predictive mean and standard deviation, each (batch, steps, targets), and the state to go on from.
+
+    Under the categorical likelihood they are those of the one-hot target, so `mean` holds the classes' probabilities.
+    """
 
     mean: Tensor
     std: Tensor

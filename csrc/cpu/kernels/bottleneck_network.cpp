@@ -2,42 +2,31 @@
 
 #include "core/lstm.h"
 
+namespace tx {
+
+// The largest part of the time outside the products. A power of two needs fewer operations than exp.
+template <>
+TX_INLINE cpu::Vec squash(cpu::Vec x, cpu::Vec gain) {
+  return gain / (1.0f + Math<cpu::Vec>::exp2(x * (gain * -1.44269504f))) + (1.0f - gain);
+}
+
+}  // namespace tx
+
 namespace tx::cpu {
 inline namespace TX_ISA {
 namespace {
-
-PackedMatrix reserve(Arena& arena, int depth, int width) {
-  return {arena.take(packed_size(depth, width)), depth, width};
-}
-
-void pack_into(PackedMatrix to, const float* source, int64_t depth_stride, int64_t width_stride) {
-  pack(source, to.depth, to.width, depth_stride, width_stride, const_cast<float*>(to.data));
-}
 
 void copy_padded(float* to, const float* from, int count) {
   for_each_vector(count, [&](int j, int used) { store(to + j, load_first(from + j, used)); });
 }
 
-void multiply_rows(int rows, Rows a, PackedMatrix b, const float* bias, Rows c) {
-  multiply(rows, a.data, a.stride, b, bias, 0, c.data, c.stride);
-}
-
-// sums += transpose(a) b, over `rows` rows.
-void add_outer_products(int rows, Rows a, int a_width, Rows b, int b_width, Rows sums) {
-  add_transposed_product(rows, a_width, b_width, a.data, a.stride, b.data, b.stride, sums.data, sums.stride);
-}
-
-void add_column_sums(int rows, Rows values, int width, float* sums) {
-  for (int j = 0; j < width; j += kLanes) {
-    Vec total{};
-    for (int row = 0; row < rows; ++row) total += load(values[row] + j);
-    store(sums + j, load(sums + j) + total);
-  }
-}
-
 // A row holds the four gates end to end, as in PyTorch, so that the products waste no more than one vector.
 TX_INLINE Gates<Vec> load_gates(const float* from, int hidden) {
   return {load(from), load(from + hidden), load(from + 2 * hidden), load(from + 3 * hidden)};
+}
+
+TX_INLINE LstmTape::Layer rows_from(const LstmTape::Layer& tape, int64_t row) {
+  return {tape.gates.from(row), tape.squashed_cell.from(row), tape.hidden.from(row), tape.cell.from(row)};
 }
 
 void activate_gates(Rows gates, int rows, int width, const float* gains) {
@@ -47,8 +36,9 @@ void activate_gates(Rows gates, int rows, int width, const float* gains) {
   }
 }
 
-void step_cells(const LstmTape tape, int sequences, int hidden) {
-  for (int row = 0; row < sequences; ++row) {
+// For `rows` of a step's `sequences`.
+void step_cells(const LstmTape::Layer tape, int rows, int sequences, int hidden) {
+  for (int row = 0; row < rows; ++row) {
     for (int j = 0; j < hidden; j += kLanes) {
       const Gates<Vec> gates = load_gates(tape.gates[row] + j, hidden);
       const Vec cell = next_cell(gates, load(tape.cell[row] + j)), squashed = squash_cell(cell);
@@ -59,210 +49,278 @@ void step_cells(const LstmTape tape, int sequences, int hidden) {
   }
 }
 
-void step_cells_back(const LstmTape tape, int sequences, int hidden, Rows from_head, Rows from_next_step,
+void step_cells_back(const LstmTape::Layer tape, int rows, int hidden, Rows from_above, Rows from_next_step,
                      Rows cell_grads, Rows gate_grads) {
-  for (int row = 0; row < sequences; ++row) {
-    for_each_vector(hidden, [&](int j, int used) {
+  for (int row = 0; row < rows; ++row) {
+    // Last vector first: what it writes past the end of one gate is then replaced by the start of the next.
+    for (int j = padded(hidden) - kLanes; j >= 0; j -= kLanes) {
       Vec cell_grad = load(cell_grads[row] + j);
       const Gates<Vec> grad = cell_backward(load_gates(tape.gates[row] + j, hidden), load(tape.cell[row] + j),
                                             load(tape.squashed_cell[row] + j),
-                                            load(from_head[row] + j) + load(from_next_step[row] + j), cell_grad);
+                                            load(from_above[row] + j) + load(from_next_step[row] + j), cell_grad);
       store(cell_grads[row] + j, cell_grad);
       float* to = gate_grads[row] + j;
-      store_first(to, grad.input, used);
-      store_first(to + hidden, grad.forget, used);
-      store_first(to + 2 * hidden, grad.candidate, used);
-      store_first(to + 3 * hidden, grad.output, used);
-    });
+      store(to, grad.input);
+      store(to + hidden, grad.forget);
+      store(to + 2 * hidden, grad.candidate);
+      store(to + 3 * hidden, grad.output);
+    }
   }
 }
 
-// to (rows, columns) = transpose(from)
-void write_transposed(Rows from, int rows, int columns, float* to) {
-  transpose(from.data, from.stride, columns, rows, to, columns);
+// A product that is made once for each chunk.
+void apply(const WeightMatrix& matrix, Chunk chunk, Rows a, float* bias, Rows c) {
+  matrix.take_turn();
+  matrix.multiply(chunk.rows(), a, {bias, 0}, c);
 }
 
 }  // namespace
 
-Rows take_rows(Arena& arena, int64_t rows, int width) {
-  // An odd number of cache lines keeps the rows of a power-of-two width from falling into the same few cache sets.
-  constexpr int kLine = 16;
-  const int64_t stride = (ceil_div(width, kLine) | (width > 8 * kLine)) * kLine;
-  return {arena.take(rows * stride + kLanes), stride};
-}
-
 void read_input(float* to, const float* from, int count) {
-  for_each_vector(count, [&](int j, int used) { store_first(to + j, inf_to_nan(load_first(from + j, used)), used); });
+  for_each_vector(count, [&](int j, int used) { store(to + j, inf_to_nan(load_first(from + j, used))); });
 }
 
-LstmTape::LstmTape(Arena& arena, const GaussianLstm<const float>& net, int64_t sequences, int64_t steps)
-    : inputs(take_rows(arena, sequences * steps, net.inputs)),
-      gates(take_rows(arena, sequences * steps, 4 * net.hidden)),
-      squashed_cell(take_rows(arena, sequences * steps, net.hidden)),
-      hidden(take_rows(arena, sequences * (steps + 1), net.hidden)),
-      cell(take_rows(arena, sequences * (steps + 1), net.hidden)) {}
+Softmax softmax_of(const float* logits, int classes) {
+  Vec least_negated = splat(INFINITY), total{};
+  for_each_vector(classes, [&](int j, int used) {
+    least_negated = first_lanes(used) ? lesser(least_negated, -load(logits + j)) : least_negated;
+  });
+  Softmax softmax{-least(least_negated), 0.0f};
+  for_each_vector(classes, [&](int j, int used) { total += keep_first(softmax.unnormalized(load(logits + j)), used); });
+  softmax.total = sum(total);
+  return softmax;
+}
 
-LstmTape LstmTape::from(int64_t row) const {
-  LstmTape rest = *this;
-  Rows* const fields[] = {&rest.inputs, &rest.gates, &rest.squashed_cell, &rest.hidden, &rest.cell};
-  for (Rows* field : fields) *field = field->from(row);
-  return rest;
+LstmTape::LstmTape(Arena& arena, const NetworkSizes& net, int64_t sequences, int64_t steps)
+    : sizes(net), inputs(take_rows(arena, sequences * steps, net.inputs + kLanes - 1)), layers{} {
+  for (int i = 0; i < net.layers; ++i) {
+    layers[i] = {take_rows(arena, sequences * steps, 4 * net.hidden), take_rows(arena, sequences * steps, net.hidden),
+                 take_rows(arena, sequences * (steps + 1), net.hidden),
+                 take_rows(arena, sequences * (steps + 1), net.hidden)};
+  }
+}
+
+Rows LstmTape::inputs_of(int layer, Chunk chunk) const {
+  return layer == 0 ? inputs.from(chunk.tape_row) : layers[layer - 1].hidden.from(chunk.tape_row + chunk.sequences);
+}
+
+void LstmTape::read_state(int64_t row, const float* states, int64_t sequence) const {
+  for (int i = 0; i < sizes.layers; ++i) {
+    const auto read = [&](float* to, int64_t at) {
+      states ? copy_padded(to, states + at, sizes.hidden) : fill(to, 0.0f, padded(sizes.hidden));
+    };
+    read(layers[i].hidden[row], sizes.state_offset(sequence, i));
+    read(layers[i].cell[row], sizes.state_offset(sequence, i) + sizes.hidden);
+  }
+}
+
+void LstmTape::write_state(int64_t row, float* states, int64_t sequence) const {
+  for (int i = 0; i < sizes.layers; ++i) {
+    copy(states + sizes.state_offset(sequence, i), layers[i].hidden[row], sizes.hidden);
+    copy(states + sizes.state_offset(sequence, i) + sizes.hidden, layers[i].cell[row], sizes.hidden);
+  }
 }
 
 void LstmTape::rewind(Chunk chunk) const {
-  copy(hidden[0], hidden[chunk.rows()], chunk.sequences * hidden.stride);
-  copy(cell[0], cell[chunk.rows()], chunk.sequences * cell.stride);
+  for (int i = 0; i < sizes.layers; ++i) {
+    const Rows states[] = {layers[i].hidden, layers[i].cell};
+    for (const Rows state : states) copy(state[0], state[chunk.rows()], chunk.sequences * state.stride);
+  }
 }
 
-HeadTape::HeadTape(Arena& arena, const GaussianLstm<const float>& net, int64_t rows)
-    : units(take_rows(arena, rows, net.head)), outputs(take_rows(arena, rows, 2 * net.outputs)) {}
-
-HeadTape HeadTape::from(int64_t row) const {
-  HeadTape rest = *this;
-  rest.units = units.from(row);
-  rest.outputs = outputs.from(row);
-  return rest;
-}
-
-ChunkGrads::ChunkGrads(Arena& arena, const GaussianLstm<const float>& net, int sequences, int rows)
-    : outputs(take_rows(arena, rows, 2 * net.outputs)),
+ChunkGrads::ChunkGrads(Arena& arena, const NetworkSizes& net, int sequences, int rows)
+    : sizes(net),
+      outputs(take_rows(arena, rows, net.outputs + kLanes - 1)),
       units(take_rows(arena, rows, net.head)),
-      gates(take_rows(arena, rows, 4 * net.hidden)),
-      carried(take_rows(arena, rows, net.hidden + net.inputs)),
-      cell(take_rows(arena, sequences, net.hidden)) {}
+      gates(take_rows(arena, rows, 3 * net.hidden + padded(net.hidden))),
+      layers{} {
+  for (int i = 0; i < net.layers; ++i) {
+    layers[i] = {take_rows(arena, rows, net.hidden + padded(net.inputs_of(i))),
+                 take_rows(arena, sequences, net.hidden)};
+  }
+}
 
 void ChunkGrads::reset(int sequences) const {
-  fill(carried.data, 0.0f, sequences * carried.stride);
-  fill(cell.data, 0.0f, sequences * cell.stride);
+  for (int i = 0; i < sizes.layers; ++i) {
+    const Rows grads[] = {layers[i].carried, layers[i].cell};
+    for (const Rows grad : grads) fill(grad.data, 0.0f, sequences * grad.stride);
+  }
 }
 
-WeightGrads::WeightGrads(Arena& arena, const GaussianLstm<const float>& net) {
-  const int64_t start = arena.bytes();
-  input = take_rows(arena, net.inputs, 4 * net.hidden);
-  recurrent = take_rows(arena, net.hidden, 4 * net.hidden);
-  gate_bias = take_rows(arena, 1, 4 * net.hidden);
-  head = take_rows(arena, net.hidden, net.head);
-  head_bias = take_rows(arena, 1, net.head);
-  output = take_rows(arena, 2 * net.outputs, net.head);
-  output_bias = take_rows(arena, 1, 2 * net.outputs);
-  floats = (arena.bytes() - start) / sizeof(float);
+void ChunkGrads::write_state(int row, float* state_grads, int64_t sequence) const {
+  for (int i = 0; i < sizes.layers; ++i) {
+    copy(state_grads + sizes.state_offset(sequence, i), layers[i].carried[row], sizes.hidden);
+    copy(state_grads + sizes.state_offset(sequence, i) + sizes.hidden, layers[i].cell[row], sizes.hidden);
+  }
 }
 
-void WeightGrads::clear() const { fill(input.data, 0.0f, floats); }
+WeightGrads::WeightGrads(Arena& arena, const NetworkWeights<float>& to, bool will_write, Arithmetic arithmetic)
+    : layers{}, to_(&to) {
+  const auto sum_for = [&](float* gradient, int outputs, int inputs) {
+    return GradientSum(arena, gradient, outputs, inputs, will_write, arithmetic);
+  };
+  const int gates = 4 * to.hidden;
+  for (int i = 0; i < to.layers; ++i) {
+    layers[i] = {sum_for(to.lstm[i].input_weight, gates, to.inputs_of(i)),
+                 sum_for(to.lstm[i].recurrent_weight, gates, to.hidden), sum_for(to.lstm[i].input_bias, 1, gates)};
+  }
+  head = sum_for(to.head_weight, to.head, to.hidden);
+  head_bias = sum_for(to.head_bias, 1, to.head);
+  output = sum_for(to.output_weight, to.outputs, to.head);
+  output_bias = sum_for(to.output_bias, 1, to.outputs);
+}
+
+template <class Body>
+void WeightGrads::for_each(const WeightGrads& other, Body body) const {
+  for (int i = 0; i < to_->layers; ++i) {
+    body(layers[i].input, other.layers[i].input);
+    body(layers[i].recurrent, other.layers[i].recurrent);
+    body(layers[i].bias, other.layers[i].bias);
+  }
+  body(head, other.head);
+  body(head_bias, other.head_bias);
+  body(output, other.output);
+  body(output_bias, other.output_bias);
+}
+
+void WeightGrads::clear() const {
+  for_each(*this, [](const GradientSum& sum, const GradientSum&) { sum.clear(); });
+}
 
 void WeightGrads::add(const WeightGrads& other) const {
-  for (int64_t i = 0; i < floats; i += kLanes) store(input.data + i, load(input.data + i) + load(other.input.data + i));
+  for_each(other, [](const GradientSum& sum, const GradientSum& twin) { sum.add(twin); });
 }
 
-void WeightGrads::write(const GaussianLstm<float>& to) const {
-  const int gates = 4 * to.hidden;
-  write_transposed(input, gates, to.inputs, to.input_weight);
-  write_transposed(recurrent, gates, to.hidden, to.recurrent_weight);
-  copy(to.input_bias, gate_bias.data, gates);
-  copy(to.recurrent_bias, gate_bias.data, gates);
-  write_transposed(head, to.head, to.hidden, to.head_weight);
-  copy(to.head_bias, head_bias.data, to.head);
-  for (int64_t i = 0; i < 2 * to.outputs; ++i) copy(to.output_weight + i * to.head, output[i], to.head);
-  copy(to.output_bias, output_bias.data, 2 * to.outputs);
+void WeightGrads::write() const {
+  for_each(*this, [](const GradientSum& sum, const GradientSum&) { sum.write(); });
+  for (int i = 0; i < to_->layers; ++i) copy(to_->lstm[i].recurrent_bias, to_->lstm[i].input_bias, 4 * to_->hidden);
 }
 
-Network::Network(Arena& arena, const GaussianLstm<const float>& net, Gradients gradients)
-    : net_(net), gradients_(gradients) {
-  const int gates = 4 * net.hidden, outputs = 2 * net.outputs;
-  input_ = reserve(arena, net.inputs, gates);
-  recurrent_ = reserve(arena, net.hidden, gates);
-  head_ = reserve(arena, net.hidden, net.head);
-  output_ = reserve(arena, net.head, outputs);
-  gate_bias_ = arena.take(padded(gates));
+Network::Network(Arena& arena, const NetworkWeights<const float>& net, Options options)
+    : net_(net), team_(options.forward.team) {
+  const auto forward = [&](const float* weight, int outputs, int inputs, bool may_quantize = true) {
+    const Arithmetic arithmetic{team_, options.forward.quantized && may_quantize};
+    return WeightMatrix(arena, options.packing, {weight, 1, inputs}, inputs, outputs, arithmetic);
+  };
+  const auto backward = [&](const float* weight, int outputs, int inputs) {
+    return WeightMatrix(arena, options.packing, {weight, inputs, 1}, outputs, inputs, options.backward);
+  };
+  const int gates = 4 * net.hidden;
+  for (int i = 0; i < net.layers; ++i) {
+    // The user's columns may differ widely in scale, and the integers of a row share one.
+    layers_[i].input = forward(net.lstm[i].input_weight, gates, net.inputs_of(i), i > 0);
+    layers_[i].recurrent = forward(net.lstm[i].recurrent_weight, gates, net.hidden);
+    layers_[i].bias = arena.take(padded(gates));
+  }
+  head_ = forward(net.head_weight, net.head, net.hidden);
+  output_ = forward(net.output_weight, net.outputs, net.head);
   gate_gain_ = arena.take(padded(gates));
   head_bias_ = arena.take(padded(net.head));
-  output_bias_ = arena.take(padded(outputs));
-  if (gradients == Gradients::kNone) return;
-  const int carried = net.hidden + (gradients == Gradients::kWeightsAndInputs ? net.inputs : 0);
-  recurrent_back_ = reserve(arena, gates, lesser(carried, padded(net.hidden)));
-  input_back_ = reserve(arena, gates, carried - recurrent_back_.width);
-  head_back_ = reserve(arena, net.head, net.hidden);
-  output_back_ = reserve(arena, outputs, net.head);
-  if (recurrent_back_.width > net.hidden) joined_ = arena.take(int64_t{gates} * recurrent_back_.width);
+  output_bias_ = arena.take(padded(net.outputs));
+  if (options.gradients == Gradients::kNone) return;
+
+  for (int i = 0; i < net.layers; ++i) {
+    constexpr int kMostJoinedInputs = 16, kMostJoinedHidden = 128;
+    Layer& layer = layers_[i];
+    const int inputs = i > 0 || options.gradients == Gradients::kWeightsAndInputs ? net.inputs_of(i) : 0;
+    if (inputs > 0 && inputs <= kMostJoinedInputs && net.hidden <= kMostJoinedHidden) {
+      layer.joined = arena.take(gates * (net.hidden + inputs));
+      layer.recurrent_back = backward(layer.joined, gates, net.hidden + inputs);
+    } else {
+      layer.recurrent_back = backward(net.lstm[i].recurrent_weight, gates, net.hidden);
+      layer.has_input_back = inputs > 0;
+      if (layer.has_input_back) layer.input_back = backward(net.lstm[i].input_weight, gates, inputs);
+    }
+  }
+  head_back_ = backward(net.head_weight, net.head, net.hidden);
+  output_back_ = backward(net.output_weight, net.outputs, net.head);
 }
 
-void Network::pack_weights() {
-  const int gates = 4 * net_.hidden;
-  pack_into(input_, net_.input_weight, 1, net_.inputs);
-  pack_into(recurrent_, net_.recurrent_weight, 1, net_.hidden);
-  pack_into(head_, net_.head_weight, 1, net_.hidden);
-  pack_into(output_, net_.output_weight, 1, net_.head);
-  for (int j = 0; j < padded(gates); ++j) {
-    gate_bias_[j] = j < gates ? net_.input_bias[j] + net_.recurrent_bias[j] : 0.0f;
-    gate_gain_[j] = gate_gain(j / net_.hidden);
+void Network::pack_weights() const {
+  const int hidden = net_.hidden, gates = 4 * hidden;
+  for (int i = 0; i < net_.layers; ++i) {
+    const Layer& layer = layers_[i];
+    const LstmWeights<const float>& weights = net_.lstm[i];
+    for_each_vector(gates, [&](int j, int used) {
+      store(layer.bias + j, load_first(weights.input_bias + j, used) + load_first(weights.recurrent_bias + j, used));
+    });
+    for (int k = 0, inputs = net_.inputs_of(i); layer.joined && k < gates; ++k) {
+      copy(layer.joined + k * (hidden + inputs), weights.recurrent_weight + k * hidden, hidden);
+      copy(layer.joined + k * (hidden + inputs) + hidden, weights.input_weight + k * inputs, inputs);
+    }
+    const WeightMatrix* matrices[] = {&layer.input, &layer.recurrent, &layer.recurrent_back, &layer.input_back};
+    for (const WeightMatrix* matrix : matrices) matrix->pack_once();
   }
+  const WeightMatrix* matrices[] = {&head_, &output_, &head_back_, &output_back_};
+  for (const WeightMatrix* matrix : matrices) matrix->pack_once();
+  for (int j = 0; j < padded(gates); ++j) gate_gain_[j] = gate_gain(j / hidden);
   copy_padded(head_bias_, net_.head_bias, net_.head);
-  copy_padded(output_bias_, net_.output_bias, 2 * net_.outputs);
-  if (gradients_ == Gradients::kNone) return;
-
-  const int width = recurrent_back_.width, spare = width - net_.hidden;
-  for (int64_t k = 0; spare > 0 && k < gates; ++k) {
-    copy(joined_ + k * width, net_.recurrent_weight + k * net_.hidden, net_.hidden);
-    copy(joined_ + k * width + net_.hidden, net_.input_weight + k * net_.inputs, spare);
-  }
-  pack_into(recurrent_back_, spare > 0 ? joined_ : net_.recurrent_weight, width, 1);
-  pack_into(input_back_, net_.input_weight + spare, net_.inputs, 1);
-  pack_into(head_back_, net_.head_weight, net_.hidden, 1);
-  pack_into(output_back_, net_.output_weight, net_.head, 1);
+  copy_padded(output_bias_, net_.output_bias, net_.outputs);
 }
 
 void Network::lstm_forward(const LstmTape& tape, Chunk chunk) const {
-  multiply_rows(chunk.rows(), tape.inputs, input_, gate_bias_, tape.gates);
-  for (int row = 0; row < chunk.rows(); row += chunk.sequences) {
-    const LstmTape step = tape.from(row);
-    multiply(chunk.sequences, step.hidden.data, step.hidden.stride, recurrent_, step.gates.data, step.gates.stride,
-             step.gates.data, step.gates.stride);
-    activate_gates(step.gates, chunk.sequences, 4 * net_.hidden, gate_gain_);
-    step_cells(step, chunk.sequences, net_.hidden);
+  for (int i = 0; i < net_.layers; ++i) {
+    const Layer& layer = layers_[i];
+    apply(layer.input, chunk, tape.inputs_of(i, chunk), layer.bias, tape.layers[i].gates.from(chunk.tape_row));
+    layer.recurrent.take_turn();
+    for (int row = 0; row < chunk.rows(); row += chunk.sequences) {
+      const LstmTape::Layer step = rows_from(tape.layers[i], chunk.tape_row + row);
+      layer.recurrent.multiply(chunk.sequences, step.hidden, step.gates, step.gates);
+      team_.share(chunk.sequences, 1, [&](int first, int count) {
+        activate_gates(step.gates.from(first), count, 4 * net_.hidden, gate_gain_);
+        step_cells(rows_from(step, first), count, chunk.sequences, net_.hidden);
+      });
+    }
   }
 }
 
-void Network::head_forward(Rows hidden, const HeadTape& tape, int rows) const {
-  const Rows units = tape.units;
+void Network::head_forward(const LstmTape& tape, Chunk chunk, Rows units, Rows outputs) const {
   const int width = net_.head;
-  multiply_rows(rows, hidden, head_, head_bias_, units);
-  for (int row = 0; row < rows; ++row) {
+  apply(head_, chunk, tape.inputs_of(net_.layers, chunk), head_bias_, units);
+  for (int row = 0; row < chunk.rows(); ++row) {
     for (int j = 0; j < width; j += kLanes) store(units[row] + j, greater(load(units[row] + j), Vec{}));
   }
-  multiply_rows(rows, units, output_, output_bias_, tape.outputs);
+  apply(output_, chunk, units, output_bias_, outputs);
 }
 
-void Network::head_backward(Rows hidden, const HeadTape& tape, int rows, const ChunkGrads& grads, Rows hidden_grads,
+void Network::head_backward(const LstmTape& tape, Chunk chunk, Rows units, const ChunkGrads& grads, Rows hidden_grads,
                             const WeightGrads& sums) const {
-  const Rows units = tape.units, unit_grads = grads.units;
-  const int width = net_.head;
-  add_outer_products(rows, grads.outputs, 2 * net_.outputs, units, width, sums.output);
-  add_column_sums(rows, grads.outputs, 2 * net_.outputs, sums.output_bias.data);
-  multiply_rows(rows, grads.outputs, output_back_, nullptr, unit_grads);
+  const Rows unit_grads = grads.units;
+  const int rows = chunk.rows(), width = net_.head;
+  sums.output.add_outer_products(rows, grads.outputs, units);
+  sums.output_bias.add_column_sums(rows, grads.outputs);
+  apply(output_back_, chunk, grads.outputs, nullptr, unit_grads);
   for (int row = 0; row < rows; ++row) {
     for (int j = 0; j < width; j += kLanes) {
       store(unit_grads[row] + j, load(units[row] + j) <= Vec{} ? Vec{} : load(unit_grads[row] + j));
     }
   }
-  add_outer_products(rows, hidden, net_.hidden, unit_grads, width, sums.head);
-  add_column_sums(rows, unit_grads, width, sums.head_bias.data);
-  multiply_rows(rows, unit_grads, head_back_, nullptr, hidden_grads);
+  sums.head.add_outer_products(rows, unit_grads, tape.inputs_of(net_.layers, chunk));
+  sums.head_bias.add_column_sums(rows, unit_grads);
+  apply(head_back_, chunk, unit_grads, nullptr, hidden_grads);
 }
 
 void Network::lstm_backward(const LstmTape& tape, Chunk chunk, Rows hidden_grads, const ChunkGrads& grads,
                             const WeightGrads& sums) const {
-  const int rows = chunk.rows(), gates = 4 * net_.hidden;
-  // The later chunk's first step left its result in the first rows.
-  for (int row = rows - chunk.sequences, next = 0; row >= 0; next = row, row -= chunk.sequences) {
-    step_cells_back(tape.from(row), chunk.sequences, net_.hidden, hidden_grads.from(row), grads.carried.from(next),
-                    grads.cell, grads.gates.from(row));
-    multiply_rows(chunk.sequences, grads.gates.from(row), recurrent_back_, nullptr, grads.carried.from(row));
+  const int rows = chunk.rows();
+  for (int i = net_.layers - 1; i >= 0; hidden_grads = grads.inputs_of(i--)) {
+    const Layer& layer = layers_[i];
+    const Rows carried = grads.layers[i].carried;
+    layer.recurrent_back.take_turn();
+    // The later chunk's first step left its result in the first rows.
+    for (int row = rows - chunk.sequences, next = 0; row >= 0; next = row, row -= chunk.sequences) {
+      team_.share(chunk.sequences, 1, [&](int first, int count) {
+        step_cells_back(rows_from(tape.layers[i], chunk.tape_row + row + first), count, net_.hidden,
+                        hidden_grads.from(row + first), carried.from(next + first), grads.layers[i].cell.from(first),
+                        grads.gates.from(row + first));
+      });
+      layer.recurrent_back.multiply(chunk.sequences, grads.gates.from(row), {}, carried.from(row));
+    }
+    if (layer.has_input_back) apply(layer.input_back, chunk, grads.gates, nullptr, grads.inputs_of(i));
+    sums.layers[i].input.add_outer_products(rows, grads.gates, tape.inputs_of(i, chunk));
+    sums.layers[i].recurrent.add_outer_products(rows, grads.gates, tape.layers[i].hidden.from(chunk.tape_row));
+    sums.layers[i].bias.add_column_sums(rows, grads.gates);
   }
-  multiply_rows(rows, grads.gates, input_back_, nullptr,
-                {grads.carried.data + recurrent_back_.width, grads.carried.stride});
-  add_outer_products(rows, tape.inputs, net_.inputs, grads.gates, gates, sums.input);
-  add_outer_products(rows, tape.hidden, net_.hidden, grads.gates, gates, sums.recurrent);
-  add_column_sums(rows, grads.gates, gates, sums.gate_bias.data);
 }
 
 }  // namespace TX_ISA

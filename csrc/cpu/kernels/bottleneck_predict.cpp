@@ -1,10 +1,8 @@
 // Three passes, each spread over the threads: encode the sequences, decode groups of paths, merge the groups' moments.
 // Grouping the paths gives every thread work even when there is a single series.
-#include "core/gaussian.h"
 #include "core/lstm.h"
 #include "cpu/bottleneck.h"
 #include "cpu/bottleneck_network.h"
-#include "cpu/threads.h"
 
 namespace tx::cpu {
 namespace {
@@ -16,7 +14,7 @@ constexpr int kMaxTileRows = 4 * kTileRows, kChunkRows = 72;
 
 struct Buffers {
   LstmTape lstm;
-  HeadTape head;
+  Rows units, outputs;
 };
 
 // One network, applied to `batch` sequences of `paths` rows each, in tiles.
@@ -27,11 +25,11 @@ class Pass {
     int sequences, first_path, paths;
   };
 
-  Pass(Arena& arena, const Params& p, const GaussianLstm<const float>& net, int paths)
-      : p_(p), net_(net), network_(arena, net, Network::Gradients::kNone), paths_(paths) {
+  Pass(Arena& arena, const Params& p, const NetworkWeights<const float>& net, int paths)
+      : p_(p), network_(arena, net, {}), paths_(paths) {
     // Waking a thread costs about as much as this many multiply-adds.
     constexpr int64_t kWorkPerThread = 1 << 19;
-    const int64_t work = p.batch * p.steps * paths * 4 * net.hidden * (net.hidden + net.inputs);
+    const int64_t work = p.batch * p.steps * paths * 4 * net.hidden * ((2 * net.layers - 1) * net.hidden + net.inputs);
     const int threads = int(clamp<int64_t>(work / kWorkPerThread, 1, p.threads));
     const int tile_paths = lesser(paths, kGroupPaths);
     tile_sequences_ = int(clamp<int64_t>(ceil_div<int64_t>(p.batch, threads), 1, kMaxTileRows / tile_paths));
@@ -41,7 +39,8 @@ class Pass {
     chunk_steps_ = int(lesser<int64_t>(ceil_div(kChunkRows, rows), p.steps));
     buffers_ = arena.take<Buffers>(workers_);
     for (int i = 0; i < workers_; ++i) {
-      const Buffers own{LstmTape(arena, net, rows, chunk_steps_), HeadTape(arena, net, rows * chunk_steps_)};
+      const Buffers own{LstmTape(arena, net, rows, chunk_steps_), take_rows(arena, rows * chunk_steps_, net.head),
+                        take_rows(arena, rows * chunk_steps_, net.outputs)};
       if (buffers_) buffers_[i] = own;
     }
   }
@@ -51,24 +50,24 @@ class Pass {
   // For each step of each sequence of a tile, calls `feed(tile, sequence, step, its paths' input rows)` and later
   // `take(tile, sequence, step, its paths' output rows)`.
   template <class Feed, class Take>
-  void run(const float* state, float* next_state, Interrupt& interrupt, Feed feed, Take take) {
+  void run(const StateParams& state, Interrupt& interrupt, Feed feed, Take take) {
     network_.pack_weights();
     Tickets tickets;
     for_each_worker(workers_, [&](int worker) {
-      const Buffers own = buffers_[worker];
+      const Buffers& own = buffers_[worker];
       for (int64_t index; (index = tickets.take()) < tiles_;) {
         const Tile tile = tile_at(index);
-        for_each_state(tile, own.lstm, [&](float* row, int64_t at) { copy(row, state + at, net_.hidden); });
+        for_each_path(tile, [&](int row, int64_t path) { own.lstm.read_state(row, state.start, path); });
         for (int64_t step = 0; step < p_.steps; step += chunk_steps_) {
           if (interrupt.poll(worker)) return;
           const Chunk chunk{tile.sequences * tile.paths, int(lesser<int64_t>(chunk_steps_, p_.steps - step))};
           visit(tile, step, chunk, own.lstm.inputs, feed);
           network_.lstm_forward(own.lstm, chunk);
-          network_.head_forward(own.lstm.hidden.from(chunk.sequences), own.head, chunk.rows());
-          visit(tile, step, chunk, own.head.outputs, take);
+          network_.head_forward(own.lstm, chunk, own.units, own.outputs);
+          visit(tile, step, chunk, own.outputs, take);
           own.lstm.rewind(chunk);
         }
-        for_each_state(tile, own.lstm, [&](float* row, int64_t at) { copy(next_state + at, row, net_.hidden); });
+        for_each_path(tile, [&](int row, int64_t path) { own.lstm.write_state(row, state.end, path); });
       }
     });
   }
@@ -81,13 +80,11 @@ class Pass {
             lesser(kGroupPaths, paths_ - first_path)};
   }
 
-  // Calls `body(row of the tape, offset in the caller's state)` for each h and each c.
+  // Calls `body(row of the tape, the path's number among all sequences')` for each path of the tile.
   template <class Body>
-  void for_each_state(Tile tile, const LstmTape& tape, Body body) const {
+  void for_each_path(Tile tile, Body body) const {
     for (int row = 0; row < tile.sequences * tile.paths; ++row) {
-      const int64_t path = (tile.first_sequence + row / tile.paths) * paths_ + tile.first_path + row % tile.paths;
-      body(tape.hidden[row], 2 * path * net_.hidden);
-      body(tape.cell[row], (2 * path + 1) * net_.hidden);
+      body(row, (tile.first_sequence + row / tile.paths) * paths_ + tile.first_path + row % tile.paths);
     }
   }
 
@@ -101,7 +98,6 @@ class Pass {
   }
 
   const Params& p_;
-  const GaussianLstm<const float>& net_;
   Network network_;
   const int paths_;
   int tile_sequences_, chunk_steps_, workers_;
@@ -122,7 +118,7 @@ class Job {
   void encode(Interrupt& interrupt) {
     const int inputs = p_.model.encoder.inputs;
     encoder_.run(
-        p_.encoder_state, p_.next_encoder_state, interrupt,
+        p_.encoder_state, interrupt,
         [&](Pass::Tile, int64_t sequence, int64_t step, Rows rows) {
           read_input(rows.data, p_.x + (sequence * p_.steps + step) * inputs, inputs);
         },
@@ -133,7 +129,7 @@ class Job {
 
   void decode(Interrupt& interrupt) {
     decoder_.run(
-        p_.decoder_state, p_.next_decoder_state, interrupt,
+        p_.decoder_state, interrupt,
         [&](Pass::Tile tile, int64_t sequence, int64_t step, Rows rows) { sample_paths(tile, sequence, step, rows); },
         [&](Pass::Tile tile, int64_t sequence, int64_t step, Rows rows) { mix_paths(tile, sequence, step, rows); });
   }
@@ -170,10 +166,15 @@ class Job {
   void mix_paths(Pass::Tile tile, int64_t sequence, int64_t step, Rows rows) const {
     const int targets = p_.model.targets();
     const int64_t at = tile.first_path / kGroupPaths * outputs() + (sequence * p_.steps + step) * targets;
+    Softmax softmax[kGroupPaths] = {};
+    for (int path = 0; p_.model.categorical && path < tile.paths; ++path)
+      softmax[path] = softmax_of(rows[path], targets);
     for_each_vector(targets, [&](int j, int used) {
       Mixture<Vec> mixture{};
       for (int path = 0; path < tile.paths; ++path) {
-        mixture.add(Mixture<Vec>::of(gaussian(load(rows[path] + j), load(rows[path] + targets + j))));
+        const Vec first = load(rows[path] + j);
+        mixture.add(p_.model.categorical ? indicator(softmax[path].probability(first))
+                                         : Mixture<Vec>::of(gaussian(first, load(rows[path] + targets + j))));
       }
       store_first(means_ + at + j, mixture.mean, used);
       store_first(spreads_ + at + j, mixture.spread, used);

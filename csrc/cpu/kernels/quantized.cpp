@@ -14,29 +14,73 @@ using ShortVec = int16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kLength = 32000;
 
-// The low 16 bits hold x rounded to the nearest integer, because adding 1.5 * 2^23 leaves no room for a fraction.
-TX_INLINE BitVec rounded(Vec x) { return (BitVec)(x + 12582912.0f); }
+// The low 16 bits hold x * scale rounded to the nearest integer, since adding 1.5 * 2^23 leaves no room for a fraction.
+TX_INLINE BitVec rounded(Vec x, Vec scale) { return (BitVec)multiply_add(x, scale, splat(12582912.0f)); }
 
-// Turns a row into 16-bit integers in place, and leaves their unit in its last float.
-TX_INLINE void quantize_row(float* row, int depth) {
+// What 1 stands for, given a sum of squares. The addend covers those that underflowed, so nothing can overflow.
+TX_INLINE Vec unit_of(Vec squares) { return Math<Vec>::sqrt(squares + 1e-34f) * (1 / kLength); }
+
+TX_INLINE float sum_of_squares(const float* row, int depth) {
   const int last = padded(depth) - kLanes;
-  store(row + last, keep_first(load(row + last), depth - last));
-  Vec even{}, odd{};
-  for (int k = 0; k <= last; k += kLanes) {
-    const Vec v = load(row + k), next = multiply_add(v, v, even);
-    even = odd;
-    odd = next;
+  const Vec tail = keep_first(load(row + last), depth - last);
+  Vec even = tail * tail, odd{};
+  for (int k = 0; k < last; k += kLanes) {
+    const Vec v = load(row + k), next = multiply_add(v, v, odd);
+    odd = even;
+    even = next;
   }
-  const float unit = Math<float>::sqrt(sum(even + odd)) / kLength, scale = unit > 0 ? 1 / unit : 0;
-  for (int k = 0; k <= last; k += kLanes) {
-    const ShortVec narrow = __builtin_convertvector(rounded(load(row + k) * scale), ShortVec);
-    __builtin_memcpy(row + k / 2, &narrow, sizeof narrow);
+  return sum(even + odd);
+}
+
+// For at most kRowsAtOnce rows, which may be converted in place. Numbers past `depth` are arbitrary: each meets a zero
+// of the other matrix, or is not read.
+constexpr int kRowsAtOnce = 48;
+
+TX_INLINE void quantize_rows(int rows, int depth, const float* from, int64_t from_stride, int32_t* to,
+                             int64_t to_stride, float* units) {
+  alignas(64) float scales[kRowsAtOnce];
+  store(scales + padded(rows) - kLanes, Vec{});
+  for (int r = 0; r < rows; ++r) scales[r] = sum_of_squares(from + r * from_stride, depth);
+  for (int r = 0; r < rows; r += kLanes) {
+    const Vec unit = unit_of(load(scales + r));
+    store(units + r, unit);
+    store(scales + r, 1 / unit);
   }
-  row[last + kLanes - 1] = unit;
+  for (int r = 0; r < rows; ++r, from += from_stride, to += to_stride) {
+    const Vec scale = splat(scales[r]);
+    for (int k = 0; k < depth; k += kLanes) {
+      const ShortVec narrow = __builtin_convertvector(rounded(load(from + k), scale), ShortVec);
+      __builtin_memcpy(to + k / 2, &narrow, sizeof narrow);
+    }
+  }
+}
+
+// Converts `vecs` vectors of columns into words that pair each even row with the next.
+void quantize_columns(int depth, int vecs, const float* from, int64_t from_stride, int32_t* to, int64_t to_stride,
+                      float* units) {
+  for (int j = 0; j < vecs * kLanes; j += kLanes) {
+    const Vec squares =
+        sum_down(from + j, from_stride, depth, [](Vec v, Vec total) { return multiply_add(v, v, total); });
+    store(units + j, unit_of(squares));
+  }
+  for (int j = 0; j < vecs * kLanes; j += kLanes) {
+    const Vec scale = 1 / load(units + j);
+    const float* source = from + j;
+    int32_t* words = to + j;
+    const auto write = [&](Vec first, Vec second) {
+      const BitVec pair = (rounded(first, scale) & 0xffffu) | rounded(second, scale) << 16;
+      __builtin_memcpy(words, &pair, sizeof pair);
+    };
+    for (int k = depth / 2; k > 0; --k, source += 2 * from_stride, words += to_stride) {
+      write(load(source), load(source + from_stride));
+    }
+    if (depth % 2) write(load(source), Vec{});
+  }
 }
 
 struct IntegerPanel : Operands<int32_t> {
-  const float *row_units, *column_units, *bias;
+  const float *row_units, *column_units, *start;
+  int64_t start_stride;
   float* c;
   int64_t c_stride;
 
@@ -59,54 +103,76 @@ struct IntegerPanel : Operands<int32_t> {
   }
 
   TX_INLINE void end(int row, int v, IntVec total) const {
-    const Vec unit = row_units[row * a_row] * load(column_units + v * kLanes);
-    const Vec start = bias ? load(bias + v * kLanes) : Vec{};
-    store(c + row * c_stride + v * kLanes, multiply_add(__builtin_convertvector(total, Vec), unit, start));
+    const Vec unit = row_units[row] * load(column_units + v * kLanes);
+    const Vec before = start ? load(start + row * start_stride + v * kLanes) : Vec{};
+    store(c + row * c_stride + v * kLanes, multiply_add(__builtin_convertvector(total, Vec), unit, before));
   }
 };
 
+// For at most kRowsAtOnce rows of a, which are converted into `words`.
+void multiply_rows(int rows, const float* a, int64_t a_stride, int32_t* words, int64_t words_stride,
+                   const QuantizedMatrix& b, const float* start, int64_t start_stride, float* c, int64_t c_stride) {
+  alignas(64) float units[kRowsAtOnce];
+  quantize_rows(rows, b.depth, a, a_stride, words, words_stride, units);
+  const int pairs = ceil_div(b.depth, 2);
+  for_each_panel(b.width, [&](int column, int vecs) {
+    const Operands<int32_t> operands{pairs, words, words_stride, 1, b.words + int64_t{column} * pairs, vecs * kLanes};
+    multiply_panel(IntegerPanel{operands, units, b.units + column, start ? start + column : nullptr, start_stride,
+                                c + column, c_stride},
+                   rows, vecs);
+  });
+}
+
 }  // namespace
 
-bool is_worth_quantizing(int depth, int width) {
+bool has_fast_integers() {
 #if defined(__AVX512F__)
-  const bool faster = __builtin_cpu_supports("avx512vnni");
+  return __builtin_cpu_supports("avx512vnni");
 #elif defined(__SSE2__)
-  const bool faster = true;
+  return true;
 #else
-  const bool faster = false;
+  return false;
 #endif
-  return faster && depth >= 64 && width >= 64;
 }
+
+bool is_worth_quantizing(int depth, int width) { return has_fast_integers() && depth >= 64 && width >= 64; }
 
 void quantize(PackedMatrix from, QuantizedMatrix to) {
   for_each_panel(from.width, [&](int column, int vecs) {
-    const int64_t span = vecs * kLanes;
-    for (int v = 0; v < vecs; ++v) {
-      const float* source = from.data + int64_t{column} * from.depth + v * kLanes;
-      int32_t* words = to.words + int64_t{column} * ceil_div(from.depth, 2) + v * kLanes;
-      Vec squares{};
-      for (int k = 0; k < from.depth; ++k) squares += load(source + k * span) * load(source + k * span);
-      const Vec unit = Math<Vec>::sqrt(squares) / kLength, scale = unit > 0 ? 1 / unit : Vec{};
-      store(to.units + column + v * kLanes, unit);
-      for (int k = 0; k < from.depth; k += 2) {
-        const Vec second = k + 1 < from.depth ? load(source + (k + 1) * span) : Vec{};
-        const BitVec pair = (rounded(load(source + k * span) * scale) & 0xffffu) | rounded(second * scale) << 16;
-        __builtin_memcpy(words + k / 2 * span, &pair, sizeof pair);
-      }
-    }
+    quantize_columns(from.depth, vecs, from.data + int64_t{column} * from.depth, vecs * kLanes,
+                     to.words + int64_t{column} * ceil_div(from.depth, 2), vecs * kLanes, to.units + column);
   });
 }
 
 void multiply(int rows, float* a, const QuantizedMatrix& b, const float* bias, float* c) {
-  const int64_t stride = padded(b.depth);
-  for (int r = 0; r < rows; ++r) quantize_row(a + r * stride, b.depth);
-  const int pairs = ceil_div(b.depth, 2);
-  for_each_panel(b.width, [&](int column, int vecs) {
-    const Operands<int32_t> operands{pairs, reinterpret_cast<int32_t*>(a),     stride,
-                                     1,     b.words + int64_t{column} * pairs, vecs * kLanes};
-    multiply_panel(IntegerPanel{operands, a + stride - 1, b.units + column, bias ? bias + column : nullptr, c + column,
-                                padded(b.width)},
-                   rows, vecs);
+  const int64_t stride = padded(b.depth), c_stride = padded(b.width);
+  for (int row = 0; row < rows; row += kRowsAtOnce) {
+    float* first = a + row * stride;
+    multiply_rows(lesser(kRowsAtOnce, rows - row), first, stride, reinterpret_cast<int32_t*>(first), stride, b, bias, 0,
+                  c + row * c_stride, c_stride);
+  }
+}
+
+void multiply(int rows, const float* a, int64_t a_stride, const QuantizedMatrix& b, const float* start,
+              int64_t start_stride, float* c, int64_t c_stride) {
+  alignas(64) int32_t words[kRowsAtOnce * kMaxQuantizedDepth / 2];
+  for (int row = 0; row < rows; row += kRowsAtOnce) {
+    multiply_rows(lesser(kRowsAtOnce, rows - row), a + row * a_stride, a_stride, words, padded(b.depth) / 2, b,
+                  start ? start + row * start_stride : nullptr, start_stride, c + row * c_stride, c_stride);
+  }
+}
+
+void add_quantized_transposed_product(int depth, int rows, int width, const float* a, int64_t a_stride, const float* b,
+                                      int64_t b_stride, float* c, int64_t c_stride) {
+  constexpr int kMaxPairs = kMaxTransposedDepth / 2, kSpan = kTileVecs * kLanes;
+  alignas(64) int32_t left[kMaxPairs * kMaxTransposedRows], right[kMaxPairs * kSpan];
+  alignas(64) float row_units[kMaxTransposedRows], column_units[kSpan];
+  quantize_columns(depth, ceil_div(rows, kLanes), a, a_stride, left, padded(rows), row_units);
+  for_each_panel(width, [&](int column, int vecs) {
+    quantize_columns(depth, vecs, b + column, b_stride, right, vecs * kLanes, column_units);
+    const Operands<int32_t> operands{ceil_div(depth, 2), left, 1, padded(rows), right, vecs * kLanes};
+    multiply_panel(IntegerPanel{operands, row_units, column_units, c + column, c_stride, c + column, c_stride}, rows,
+                   vecs);
   });
 }
 

@@ -20,7 +20,7 @@ class Controls(ctypes.Structure):
         (name, ctypes.c_int64)
         for names in (
             ("multiprocessors", "shared_bytes", "load_error", "seed", "skipped_barrier", "current_device", "launches"),
-            ("device", "stream", "blocks", "threads", "shared_used", "barriers"),
+            ("registers", "device", "stream", "blocks", "threads", "shared_used", "barriers"),
         )
         for name in names
     ]
@@ -44,7 +44,7 @@ class ShimRuntime(cuda.Runtime):
         self.module = load("shim._cuda", path)
         self.device_index, self.current_stream, self.capturing, self.compute_capability = 0, 0, False, (9, 0)
         self.controls = Controls.in_dll(ctypes.CDLL(str(path)), "shim_controls")
-        self.controls.__init__(2, HOPPER_SHARED_BYTES, 0, 0, -1, 0, 0)
+        self.controls.__init__(2, HOPPER_SHARED_BYTES, 0, 0, -1, 0, 0, 128)
 
     def index(self, device):
         return self.device_index

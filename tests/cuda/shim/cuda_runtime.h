@@ -45,7 +45,9 @@ enum cudaError_t {
 };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16, cudaDevAttrMaxSharedMemoryPerBlockOptin = 97 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  int numRegs;
+};
 using cudaStream_t = struct CUstream_st*;
 
 struct cudaLaunchConfig_t {
@@ -66,6 +68,7 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
 namespace shim {
 
 cudaError_t load_kernel();
+int registers_per_thread();
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*body)(void*), void* context);
 
@@ -97,7 +100,8 @@ T shuffle(unsigned mask, T value, int source, Site site) {
 }  // namespace shim
 
 template <class Kernel>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  attributes->numRegs = shim::registers_per_thread();
   return shim::load_kernel();
 }
 

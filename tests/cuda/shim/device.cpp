@@ -22,6 +22,8 @@ size_t volume(dim3 shape) { return size_t{shape.x} * shape.y * shape.z; }
 
 cudaError_t load_kernel() { return static_cast<cudaError_t>(shim_controls.load_error); }
 
+int registers_per_thread() { return static_cast<int>(shim_controls.registers); }
+
 cudaError_t allow_shared(const void* kernel, int bytes) {
   const std::lock_guard lock(device_mutex);
   if (bytes > shim_controls.shared_bytes) return cudaErrorInvalidValue;

@@ -17,6 +17,7 @@ struct Controls {
   int64_t skipped_barrier;  // Which of the launch's barriers, numbered by first use, is left out; -1 for none.
   int64_t current_device;
   int64_t launches;
+  int64_t registers;                                               // That every kernel claims to need for each thread.
   int64_t device, stream, blocks, threads, shared_used, barriers;  // Of the last launch.
 };
 
