@@ -15,11 +15,21 @@ def _gaussian(network, inputs, state=None):
     return mean, F.softplus(raw) + 1e-4, state
 
 
+def _kl(log, mean, std):
+    return (0.5 * (mean**2 + std**2 - 1) - log(std)).sum(-1).mean()
+
+
 def _loss(log, gaussian, encoder, decoder, x, y, noise):
     z_mean, z_std, *_ = gaussian(encoder, x)
     mean, std, *_ = gaussian(decoder, z_mean + z_std * noise)
     nll = (0.5 * ((y - mean) / std) ** 2 + log(std)).sum(-1).mean() + 0.5 * math.log(2 * math.pi) * y.shape[-1]
-    return nll + BETA * (0.5 * (z_mean**2 + z_std**2 - 1) - log(z_std)).sum(-1).mean()
+    return nll + BETA * _kl(log, z_mean, z_std)
+
+
+def _categorical_loss(encoder, decoder, x, labels, noise):
+    z_mean, z_std, _ = _gaussian(encoder, x)
+    logits = decoder.head(decoder.lstm(z_mean + z_std * noise)[0])
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()) + BETA * _kl(torch.log, z_mean, z_std)
 
 
 def torch_step(model, x, y, noise, *, ours):
@@ -31,6 +41,8 @@ def torch_step(model, x, y, noise, *, ours):
             parameter.grad = None
         if ours:
             loss = model(x, y, BETA, noise).loss
+        elif model.likelihood == "categorical":
+            loss = _categorical_loss(model.encoder, model.decoder, x, y, noise)
         else:
             loss = _loss(torch.log, _gaussian, model.encoder, model.decoder, x, y, noise)
         loss.backward()

@@ -14,7 +14,10 @@ from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KERNEL_TESTS = ["tests/cuda/test_kernels.py", "tests/bottleneck/test_loss.py", "tests/bottleneck/test_predict.py"]
+KERNEL_TESTS = [
+    "tests/cuda/test_kernels.py",
+    *(f"tests/bottleneck/test_{name}.py" for name in ("loss", "predict", "state", "precision")),
+]
 
 
 def sanitizer_environment() -> dict[str, str]:

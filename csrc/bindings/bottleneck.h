@@ -71,7 +71,8 @@ inline BottleneckLossParams read_bottleneck_loss(const py::dict& fields) {
   TX_FIELD(side_grad);
   TX_FIELD(encoder_state.start_grad);
   TX_FIELD(decoder_state.start_grad);
-  TX_FIELD(quantized);
+  TX_FIELD(quantize_forward);
+  TX_FIELD(quantize_backward);
   float* flat;  // The gradients of all the weights, end to end.
   read(fields["weight_grads"], flat);
   if (flat) {

@@ -70,8 +70,8 @@ struct BottleneckLossParams {
   float *x_grad, *y_grad, *side_grad;
 
   void* workspace;
-  int threads;     // CPU only
-  bool quantized;  // CPU only: large products may be made in 16-bit integers
+  int threads;                               // CPU only
+  bool quantize_forward, quantize_backward;  // CPU only: that pass may make its large products in 16-bit integers
 
   TX_INLINE bool has_backward() const { return encoder_grads.head_bias; }
   TX_INLINE float nll_weight() const { return term_weights ? term_weights[0] : 1.0f; }

@@ -81,8 +81,7 @@ class WeightGrads {
   GradientSum head, head_bias, output, output_bias;
 
   WeightGrads() = default;
-  // The worker that will `write` may sum in `to` itself.
-  WeightGrads(Arena& arena, const NetworkWeights<float>& to, bool will_write, Arithmetic arithmetic);
+  WeightGrads(Arena& arena, const NetworkWeights<float>& to, bool in_place, Arithmetic arithmetic);
   void clear() const;
   void add(const WeightGrads& other) const;
   void write() const;

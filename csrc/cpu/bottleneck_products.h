@@ -92,7 +92,7 @@ class WeightMatrix {
 class GradientSum {
  public:
   GradientSum() = default;
-  // With `in_place`, it sums in `gradient` itself where the layout allows.
+  // With `in_place`, which is for a single worker, it sums in `gradient` itself where the layout allows.
   GradientSum(Arena& arena, float* gradient, int outputs, int inputs, bool in_place, Arithmetic arithmetic);
 
   void clear() const;
@@ -103,7 +103,7 @@ class GradientSum {
 
  private:
   float* gradient_;
-  bool transposed_;  // Where that wastes less on padding to whole vectors.
+  bool transposed_;  // Unless that wastes more on padding to whole vectors.
   int height_, width_;
   Rows sums_;
   Arithmetic arithmetic_;

@@ -132,6 +132,29 @@ TX_INLINE float least(Vec v) {
 
 namespace tx {
 
+#ifdef __AVX2__
+// The compiler would compare and then blend, which takes several times as long. The results are the same.
+#ifdef __AVX512F__
+template <>
+TX_INLINE cpu::Vec lesser(cpu::Vec a, cpu::Vec b) {
+  return _mm512_maskz_min_ps(0xffff, b, a);
+}
+template <>
+TX_INLINE cpu::Vec greater(cpu::Vec a, cpu::Vec b) {
+  return _mm512_maskz_max_ps(0xffff, b, a);
+}
+#else
+template <>
+TX_INLINE cpu::Vec lesser(cpu::Vec a, cpu::Vec b) {
+  return _mm256_min_ps(b, a);
+}
+template <>
+TX_INLINE cpu::Vec greater(cpu::Vec a, cpu::Vec b) {
+  return _mm256_max_ps(b, a);
+}
+#endif
+#endif
+
 // Accurate to a few units in the last place, except that erfc has an absolute error of 5e-7. All keep NaN.
 template <>
 struct Math<cpu::Vec> {
@@ -151,13 +174,23 @@ struct Math<cpu::Vec> {
     return e.power * e.excess + e.power;
   }
 
-  // The argument is held within [-125, 125].
+  // Far from zero it saturates, at 2^±125 or beyond. The polynomial is in Estrin's form, for a short chain of
+  // operations.
   static TX_INLINE Vec exp2(Vec x) {
+#ifdef __AVX512F__
+    const Vec f = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#else
     x = clamp(x, splat(-125.0f), splat(125.0f));
     const Vec shifted = x + kRound, f = x - (shifted - kRound);
-    const Vec series =
-        0.693146978f + f * (0.240222421f + f * (0.0555073375f + f * (0.00967151297f + f * 0.00132647274f)));
-    return (Vec)((BitVec)shifted << 23) * (1.0f + f * series);
+#endif
+    const Vec q = f * f;
+    const Vec series = (1.0f + f * 0.693146978f) +
+                       q * ((0.240222421f + f * 0.0555073375f) + q * (0.00967151297f + f * 0.00132647274f));
+#ifdef __AVX512F__
+    return _mm512_maskz_scalef_ps(0xffff, series, x - f);
+#else
+    return series * (Vec)((BitVec)shifted << 23);
+#endif
   }
 
   static TX_INLINE Vec expm1(Vec x) {

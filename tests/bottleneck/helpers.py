@@ -1,4 +1,5 @@
 import copy
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -105,6 +106,16 @@ def make_problem(
         if ragged:
             tensors["y"][~mask] = 10**12
     return Problem(model, {"side": None, "mask": mask, "beta": 0.3} | tensors).to(device)
+
+
+@contextmanager
+def matmul_precision(precision):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def is_fused(problem):

@@ -75,9 +75,10 @@ def test_extreme_logits(device):
     assert_matches_reference(problem)
 
 
-# Few sequences share out the columns, and the sums of 272 of them need no copy. Many are dealt out in tiles.
-@pytest.mark.parametrize(("batch", "hidden", "layers"), [(5, 261, 2), (27, 272, 1), (150, 261, 1)])
-@pytest.mark.parametrize("count", [1, 3])
+# Threads share out the columns, where the sums of 272 need no copy. Five are too many for that, and take tiles.
+@pytest.mark.parametrize(
+    ("batch", "hidden", "layers", "count"), [(5, 261, 2, 3), (27, 272, 1, 1), (90, 272, 1, 2), (200, 261, 1, 5)]
+)
 @pytest.mark.parametrize("backend", ["cpu"])
 def test_a_large_hidden_size(threads, backend, batch, hidden, layers, count):
     problem = make_problem(batch, 4, hidden=hidden, layers=layers, ragged=True, state=True)

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bottleneck.helpers import assert_agree, assert_matches_reference, make_problem, states_of
+from tests.bottleneck.helpers import assert_agree, assert_matches_reference, make_problem, matmul_precision, states_of
 
 widths = st.integers(1, 35)
 sizes = st.tuples(st.integers(1, 15), st.integers(1, 30), widths, widths, widths, widths, widths, st.integers(0, 20))
@@ -36,3 +36,11 @@ def test_any_cut_of_a_stream_matches_the_reference(sizes, kind, samples, cut):
     whole = problem.to(torch.float64).predict(samples=samples)
     streamed = {"mean": torch.cat([first.mean, second.mean], 1), "std": torch.cat([first.std, second.std], 1)}
     assert_agree(streamed, {"mean": whole.mean, "std": whole.std}, 1e-4)
+
+
+@given(st.integers(1, 9), st.integers(1, 20), st.tuples(*[st.integers(25, 75)] * 5), kinds)
+def test_any_sizes_keep_their_gradients_in_16_bits(batch, steps, widths, kind):
+    problem = make_problem(batch, steps, *widths, ragged=True, **kind)
+    expected = problem.results()
+    with matmul_precision("high"):
+        assert_agree(problem.results(), expected, 1e-3)

@@ -137,6 +137,14 @@ def test_a_padded_sequence_ends_in_the_state_that_it_has_alone(make):
         assert_agree({name: state[i : i + 1] for name, state in padded.items()}, alone)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_compiling_keeps_the_state_of_a_padded_sequence():
+    problem = with_layers(TORCH_LAYERS["GRU"])
+    problem.inputs["mask"] = torch.arange(12) < torch.tensor([[4], [12], [0]])
+    assert_agree(states_of(torch.compile(problem.model, backend="eager")(**problem.inputs)), states_of(problem()), 0)
+    torch.compiler.reset()
+
+
 def test_a_state_that_cannot_be_had_before_the_padding_is_nan():
     state = with_layers(LearnedStart)(mask=torch.arange(12) < torch.tensor([[4], [12], [0]])).state
     assert state.encoder.isnan().all(2).flatten().tolist() == [True, False, False]

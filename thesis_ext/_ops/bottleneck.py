@@ -104,8 +104,11 @@ def run_loss(
     outputs = loss_outputs(inputs, weights, wanted, sizes)
     tensors |= zip(_LOSS_RESULTS + _LOSS_GRADS, outputs, strict=True)
     # `torch.set_float32_matmul_precision` sets this, and its getter raises once a backend has been set by itself.
-    quantized = torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")  # type: ignore[attr-defined]
-    _launch("bottleneck_loss", sizes, weights, tensors, categorical=categorical, beta=beta, quantized=quantized)
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    # Rounding in the forward pass moves ReLUs across their kinks, which changes gradients by far more than it does in
+    # the backward pass. So "high" rounds the backward pass alone, and "medium" both.
+    rounding = {"quantize_backward": precision in ("tf32", "bf16"), "quantize_forward": precision == "bf16"}
+    _launch("bottleneck_loss", sizes, weights, tensors, categorical=categorical, beta=beta, **rounding)
     return outputs
 
 

@@ -51,6 +51,8 @@ def _before_padding(
     network: nn.Module, layer: nn.RNNBase, inputs: Tensor, start: Tensor | None, end: Tensor, lengths: Tensor
 ) -> Tensor:
     """`end`, with the sequences that have padding run again without it; or with NaN for them, where that cannot be."""
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():  # The layer broke the graph already.
+        return torch.compiler.disable(_before_padding)(network, layer, inputs, start, end, lengths)
     is_short = (lengths > 0) & (lengths < inputs.shape[1])
     is_altered = any("forward" in module.__dict__ or module._forward_pre_hooks for module in (network, layer))
     if is_altered or type(layer).forward not in _STOCK_FORWARDS or is_transformed() or not can_read(lengths):

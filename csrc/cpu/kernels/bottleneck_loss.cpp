@@ -13,8 +13,8 @@ constexpr int64_t kChunkRows = 12 * kTileRows;
 
 // How the work is cut. Tile `t` goes to worker `t % workers`, which fixes the order of every sum.
 struct Plan {
-  // A wide model with few sequences has one worker, whose team shares out the columns of every product. Then the
-  // weights are read once for all sequences, and neither they nor their gradients are copied whole.
+  // A wide model has one worker, whose team shares out the columns of every product. Then the weights are read once for
+  // all threads, and neither they nor their gradients are copied whole. Many threads with many sequences do without.
   bool by_columns;
   Team team;
   int workers, sequences, chunk_steps;  // The last two are the most that a tile and a chunk hold.
@@ -25,12 +25,13 @@ struct Plan {
     const NetworkSizes &encoder = p.model.encoder, &decoder = p.model.decoder;
     const int hidden = greater(encoder.hidden, decoder.hidden), members = clamp(hidden / 64, 1, p.threads);
     const bool wide = hidden > 256;
-    by_columns = wide && p.batch < kWideTile * members;
+    by_columns = wide && (members == p.threads || p.batch < kWideTile * members);
     team = {by_columns ? members : 1};
     // A small tile keeps the tape in the cache, but weights that outgrow the cache must serve more rows for each read.
     int64_t most = hidden <= 128 ? kTileRows : wide ? kWideTile : 2 * kTileRows;
     // Short sequences fill a chunk by their number.
-    most = greater(most, kChunkRows / p.steps / kTileRows * kTileRows);
+    const int64_t least_rows = wide ? 4 * kChunkRows : kChunkRows;
+    most = greater(most, least_rows / p.steps / kTileRows * kTileRows);
     const int64_t tape_floats = int64_t{wide ? 64 : 16} << 20;
     const int64_t step_floats = 10 * (encoder.layers * encoder.hidden + decoder.layers * decoder.hidden);
     if (p.has_backward()) most = clamp<int64_t>(team.size * tape_floats / (p.steps * step_floats), 1, most);
@@ -39,7 +40,7 @@ struct Plan {
     tiles = lesser(round_up<int64_t>(ceil_div(p.batch, most), workers), p.batch);
     sequences = tiles ? int(ceil_div(p.batch, tiles)) : 1;
     // Every chunk reads and writes all the sums of weight gradients, and by columns it also packs the weights.
-    const int64_t rows = (by_columns ? 16 : wide ? 4 : 1) * kChunkRows;
+    const int64_t rows = by_columns ? 4 * least_rows : least_rows;
     chunk_steps = int(ceil_div(p.steps, ceil_div(p.steps, ceil_div<int64_t>(rows, sequences))));
   }
 };
@@ -58,8 +59,8 @@ struct Networks {
     using Gradients = Network::Gradients;
     const Gradients some = of_inputs ? Gradients::kWeightsAndInputs : Gradients::kWeights;
     return {p.has_backward() ? some : Gradients::kNone,
-            {plan.team, p.quantized},
-            {plan.team, p.quantized},
+            {plan.team, p.quantize_forward},
+            {plan.team, p.quantize_backward},
             plan.by_columns ? &packing : nullptr};
   }
 };
@@ -121,12 +122,13 @@ class Worker {
       if (!backward_) return;
       own.hidden_grads = take_rows(arena, hidden_grad_rows, net.hidden);
       own.grads = ChunkGrads(arena, net, plan.sequences, chunk_rows);
-      own.sums = WeightGrads(arena, grads, index == 0, {plan.team, p.quantized});
+      own.sums = WeightGrads(arena, grads, plan.by_columns, {plan.team, p.quantize_backward});
     };
     // The decoder's head needs nothing from later steps, so its backward pass runs at once, and only the result is
     // taped.
     take_buffers(encoder_, m.encoder, p.encoder_state, p.encoder_grads, taped_rows, chunk_rows);
     take_buffers(decoder_, m.decoder, p.decoder_state, p.decoder_grads, chunk_rows, taped_rows);
+    lengths_ = arena.take<int64_t>(plan.sequences);
     Rows* const code[] = {&code_.mean, &code_.std, &code_.slope, &noise_, &kept_};
     for (Rows* rows : code) *rows = take_dense_rows(arena, taped_rows, m.latent());
     const int widest = greater(m.latent(), m.categorical ? 0 : m.targets());
@@ -357,7 +359,7 @@ class Worker {
   float nll_weight_ = 0.0f, kl_weight_ = 0.0f;
   double nll_ = 0.0, kl_ = 0.0;
 
-  int64_t first_sequence_ = 0, lengths_[kChunkRows] = {}, longest_ = 0, first_step_ = 0;
+  int64_t first_sequence_ = 0, *lengths_ = nullptr, longest_ = 0, first_step_ = 0;
   Chunk chunk_{};
 
   Buffers encoder_{}, decoder_{};

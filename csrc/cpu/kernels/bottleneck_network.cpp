@@ -154,10 +154,10 @@ void ChunkGrads::write_state(int row, float* state_grads, int64_t sequence) cons
   }
 }
 
-WeightGrads::WeightGrads(Arena& arena, const NetworkWeights<float>& to, bool will_write, Arithmetic arithmetic)
+WeightGrads::WeightGrads(Arena& arena, const NetworkWeights<float>& to, bool in_place, Arithmetic arithmetic)
     : layers{}, to_(&to) {
   const auto sum_for = [&](float* gradient, int outputs, int inputs) {
-    return GradientSum(arena, gradient, outputs, inputs, will_write, arithmetic);
+    return GradientSum(arena, gradient, outputs, inputs, in_place, arithmetic);
   };
   const int gates = 4 * to.hidden;
   for (int i = 0; i < to.layers; ++i) {

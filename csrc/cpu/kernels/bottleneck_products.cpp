@@ -101,13 +101,13 @@ void WeightMatrix::multiply(int rows, Rows a, Rows start, Rows c) const {
 }
 
 GradientSum::GradientSum(Arena& arena, float* gradient, int outputs, int inputs, bool in_place, Arithmetic arithmetic)
-    : gradient_(gradient),
-      transposed_(packed_size(inputs, outputs) < packed_size(outputs, inputs)),
-      height_(transposed_ ? inputs : outputs),
-      width_(transposed_ ? outputs : inputs),
-      sums_(in_place && !transposed_ && width_ % kLanes == 0 ? Rows{gradient, width_}
-                                                             : take_rows(arena, height_, width_)),
-      arithmetic_(suited_to(outputs, inputs, arithmetic)) {}
+    : gradient_(gradient), arithmetic_(suited_to(outputs, inputs, arithmetic)) {
+  in_place = in_place && inputs % kLanes == 0;
+  transposed_ = !in_place && packed_size(inputs, outputs) <= packed_size(outputs, inputs);
+  height_ = transposed_ ? inputs : outputs;
+  width_ = transposed_ ? outputs : inputs;
+  sums_ = in_place ? Rows{gradient, width_} : take_rows(arena, height_, width_);
+}
 
 void GradientSum::clear() const {
   arithmetic_.team.share(height_, kLanes, [&](int row, int rows) { fill(sums_[row], 0.0f, rows * sums_.stride); });

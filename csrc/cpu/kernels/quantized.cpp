@@ -24,6 +24,7 @@ TX_INLINE float sum_of_squares(const float* row, int depth) {
   const int last = padded(depth) - kLanes;
   const Vec tail = keep_first(load(row + last), depth - last);
   Vec even = tail * tail, odd{};
+#pragma GCC unroll 2
   for (int k = 0; k < last; k += kLanes) {
     const Vec v = load(row + k), next = multiply_add(v, v, odd);
     odd = even;
@@ -48,9 +49,11 @@ TX_INLINE void quantize_rows(int rows, int depth, const float* from, int64_t fro
   }
   for (int r = 0; r < rows; ++r, from += from_stride, to += to_stride) {
     const Vec scale = splat(scales[r]);
-    for (int k = 0; k < depth; k += kLanes) {
-      const ShortVec narrow = __builtin_convertvector(rounded(load(from + k), scale), ShortVec);
-      __builtin_memcpy(to + k / 2, &narrow, sizeof narrow);
+    int32_t* words = to;
+#pragma GCC unroll 2
+    for (const float* next = from; next < from + depth; next += kLanes, words += kLanes / 2) {
+      const ShortVec narrow = __builtin_convertvector(rounded(load(next), scale), ShortVec);
+      __builtin_memcpy(words, &narrow, sizeof narrow);
     }
   }
 }
