@@ -47,8 +47,9 @@ def test_loss_in_16_bits(measure, shape, precision):
 @pytest.mark.parametrize("shape", THESIS + WIDE, ids=str)
 def test_the_rate_of_a_large_product(measure, shape):
     """Its time over ours is our share of its rate."""
-    a = torch.ones(1024, 1024)
-    check, scale = partial(torch.testing.assert_close, 1024 * a), shape.operations() / (2 * 1024**3)
+    a = torch.randn(1024, 1024)
+    check = partial(torch.testing.assert_close, (a.double() @ a.double()).float(), rtol=0, atol=1e-2)
+    scale = shape.operations() / (2 * 1024**3)
     measure(f"{LOSS}: {shape}", "as many operations in torch.mm", lambda: a @ a, check, scale, memory=False)
 
 

@@ -18,7 +18,8 @@ Softmax softmax_of(const float* logits, int classes);
 
 struct Chunk {
   int sequences, steps;
-  int64_t tape_row = 0;  // Where it begins on a tape that holds earlier chunks too.
+  int64_t tape_row = 0;    // Where it begins on a tape that holds earlier chunks too.
+  bool from_zero = false;  // The state before it is zero and needs no gradient, which spares that step's products.
 
   TX_INLINE int rows() const { return sequences * steps; }
 };

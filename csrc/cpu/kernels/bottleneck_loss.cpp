@@ -147,6 +147,7 @@ class Worker {
         first_step_ = (i < chunks ? i : 2 * chunks - 1 - i) * plan_.chunk_steps;
         chunk_.steps = int(lesser<int64_t>(plan_.chunk_steps, longest_ - first_step_));
         chunk_.tape_row = backward_ ? first_step_ * chunk_.sequences : 0;
+        chunk_.from_zero = first_step_ == 0 && !p_.encoder_state.start && !p_.decoder_state.start;
         i < chunks ? forward() : backward();
       }
       for_both([&](const Buffers& own) {

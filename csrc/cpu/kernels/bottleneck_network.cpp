@@ -265,7 +265,7 @@ void Network::lstm_forward(const LstmTape& tape, Chunk chunk) const {
     layer.recurrent.take_turn();
     for (int row = 0; row < chunk.rows(); row += chunk.sequences) {
       const LstmTape::Layer step = rows_from(tape.layers[i], chunk.tape_row + row);
-      layer.recurrent.multiply(chunk.sequences, step.hidden, step.gates, step.gates);
+      if (row > 0 || !chunk.from_zero) layer.recurrent.multiply(chunk.sequences, step.hidden, step.gates, step.gates);
       team_.share(chunk.sequences, 1, [&](int first, int count) {
         activate_gates(step.gates.from(first), count, 4 * net_.hidden, gate_gain_);
         step_cells(rows_from(step, first), count, chunk.sequences, net_.hidden);
@@ -302,7 +302,7 @@ void Network::head_backward(const LstmTape& tape, Chunk chunk, Rows units, const
 
 void Network::lstm_backward(const LstmTape& tape, Chunk chunk, Rows hidden_grads, const ChunkGrads& grads,
                             const WeightGrads& sums) const {
-  const int rows = chunk.rows();
+  const int rows = chunk.rows(), skipped = chunk.from_zero ? chunk.sequences : 0;
   for (int i = net_.layers - 1; i >= 0; hidden_grads = grads.inputs_of(i--)) {
     const Layer& layer = layers_[i];
     const Rows carried = grads.layers[i].carried;
@@ -314,11 +314,13 @@ void Network::lstm_backward(const LstmTape& tape, Chunk chunk, Rows hidden_grads
                         hidden_grads.from(row + first), carried.from(next + first), grads.layers[i].cell.from(first),
                         grads.gates.from(row + first));
       });
+      if (row < skipped && !layer.joined) break;
       layer.recurrent_back.multiply(chunk.sequences, grads.gates.from(row), {}, carried.from(row));
     }
     if (layer.has_input_back) apply(layer.input_back, chunk, grads.gates, nullptr, grads.inputs_of(i));
     sums.layers[i].input.add_outer_products(rows, grads.gates, tape.inputs_of(i, chunk));
-    sums.layers[i].recurrent.add_outer_products(rows, grads.gates, tape.layers[i].hidden.from(chunk.tape_row));
+    sums.layers[i].recurrent.add_outer_products(rows - skipped, grads.gates.from(skipped),
+                                                tape.layers[i].hidden.from(chunk.tape_row + skipped));
     sums.layers[i].bias.add_column_sums(rows, grads.gates);
   }
 }

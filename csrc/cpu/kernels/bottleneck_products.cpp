@@ -114,6 +114,7 @@ void GradientSum::clear() const {
 }
 
 void GradientSum::add_outer_products(int rows, Rows output_grads, Rows inputs) const {
+  if (rows == 0) return;
   const Rows a = transposed_ ? inputs : output_grads, b = transposed_ ? output_grads : inputs;
   const auto product = arithmetic_.quantized ? add_quantized_transposed_product : add_transposed_product;
   const int block_depth = block_size(rows, kMaxTransposedDepth, 2);
