@@ -31,9 +31,10 @@ def multiplies_integers():
 
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 def test_high_keeps_the_loss_and_rounds_the_gradients_within_a_thousandth(threads, sizes):
-    threads(2)
     problem = make_problem(*sizes, ragged=True, state=True, layers=2)
-    exact, expected = problem.results(), problem.to(torch.float64).results()
+    expected = problem.to(torch.float64).results()
+    threads(2)
+    exact = problem.results()
     with matmul_precision("high"):
         rounded = problem.results()
     assert_agree(rounded, expected, 1e-3)
