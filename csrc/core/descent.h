@@ -48,7 +48,7 @@ struct Descent {
   }
 };
 
-// The values are those of `Phase` in thesis_ext/_ops/descent.py.
+// thesis_ext/_ops/descent.py has the same values.
 enum class Phase : int32_t { kBegin, kStep, kKeepBest, kRecheck };
 
 // The work on a descent that needs no decoder. Each phase does `count` items, and reads only the arrays under its name.

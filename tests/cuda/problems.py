@@ -86,7 +86,8 @@ class Problem:
         return Descent(solver.method, starts if starts.dim() == 3 else starts[:, None], solver.prior)
 
     def finish(self, descent, rows=slice(None)):
-        latents, evaluations, statuses, _ = descent.keep_best()
+        descent.keep_best()
+        latents, evaluations, statuses = (t.clone() for t in (descent.latents, descent.evaluations, descent.statuses))
         values = self.measure(latents, descent.prior, rows)[2]
         return Solution(*(tensor.cpu() for tensor in (latents, values, evaluations, statuses)))
 
@@ -101,7 +102,8 @@ class Problem:
         for _ in range(steps):
             found = self.evaluate(descent.trials(jobs).cpu().flip(0))
             descent.step(jobs, *(tensor.flip(0).to(descent.states) for tensor in found), until=steps)
-        return [tensor.cpu() for tensor in descent.keep_best()[:3]]
+        descent.keep_best()
+        return [tensor.cpu() for tensor in (descent.latents, descent.evaluations, descent.statuses)]
 
     def evaluate(self, latents):
         latents = latents.detach().double().requires_grad_()

@@ -69,7 +69,8 @@ def descend(mlp, observed, starts, **settings):
     method = Method("quasi_newton", starts.shape[1], torch.float32, starts.device, **settings)
     descent = Descent(method, starts[:, None], Prior())
     descent.search(mlp, observed)
-    return descent.keep_best().latents
+    descent.keep_best()
+    return descent.latents
 
 
 @given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 9), st.booleans())

@@ -223,7 +223,7 @@ def _sequences(
 def _dense(
     name: str, tensor: Tensor | None, shape: Sequence[int], x: Tensor, dtype: torch.dtype = torch.float32
 ) -> Tensor | None:
-    return None if tensor is None else checked(name, tensor, shape, dtype, x.device)
+    return None if tensor is None else checked(name, tensor, tuple(shape), dtype, x.device)
 
 
 def _targets(decoder: Sizes, categorical: bool) -> int:

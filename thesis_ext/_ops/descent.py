@@ -1,7 +1,6 @@
 """A batch of solver states, and the kernels that move them on. See csrc/core/descent.h."""
 
-from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,16 +11,9 @@ from thesis_ext._ops.native import address, checked, native
 
 RUNNING = -1  # The status of a job that has not stopped.
 NO_PAUSE = 2**31 - 1
+_BEGIN, _STEP, _KEEP_BEST, _RECHECK = range(4)  # The values of `Phase` in csrc/core/descent.h.
+_FLOAT32_PRECISION = torch.finfo(torch.float32).eps
 _QUANTIZED_PRECISION = 1e-5  # The error of a row's value in 16-bit integers, over its sensitivity.
-
-
-class Phase(IntEnum):
-    """The values are those of `Phase` in csrc/core/descent.h."""
-
-    BEGIN = 0
-    STEP = 1
-    KEEP_BEST = 2
-    RECHECK = 3
 
 
 class Method:
@@ -69,36 +61,51 @@ class Method:
         raise TypeError("a Method holds addresses, and cannot be copied")
 
 
-class Best(NamedTuple):
-    """Each row's best job."""
-
-    latents: Tensor
-    evaluations: Tensor  # Over all its starts.
-    statuses: Tensor
-    may_have_failed: bool  # False if every row is known to be finite.
-
-
 class Descent:
-    """One job for each of `starts`, (rows, starts per row, dim). Tensors are on the method's device."""
+    """One job for each of `starts`, (rows, starts per row, dim). Tensors are on the method's device.
+
+    `keep_best` fills `latents`, `statuses` and `evaluations`, the last over all of a row's starts.
+    """
 
     def __init__(self, method: Method, starts: Tensor, prior: Prior) -> None:
         rows, count, _ = starts.shape
         starts = checked("starts", starts, (rows, count, method.dim), method.dtype, starts.device)
+        if not (method.on_gpu or starts.is_cpu):
+            raise ValueError(f"expected the starts on the CPU, where this solver steps, got {starts.device}")
         self.method, self.prior, self.rows, self.starts = method, prior, rows, count
-        self.expected = rows * count  # No more jobs than this are running.
-        self.states = starts.new_empty(rows * count, method.state_size)
-        self.fields = {"rows": rows, "starts": count, "states": self.states.data_ptr(), **method.fields}
-        self.fields |= prior.fields(rows, method.dim, starts)
-        self._run({"phase": Phase.BEGIN, "count": rows * count, "first_latents": starts.data_ptr()})
+        self.states, self.latents = (
+            starts.new_empty(rows * count, method.state_size),
+            starts.new_empty(rows, method.dim),
+        )
+        self.evaluations = starts.new_empty(rows, dtype=torch.int32)
+        self.statuses = torch.empty_like(self.evaluations)
+        self.may_have_failed = True  # False if `keep_best` found every row finite.
+        self._observed: Observations | None = None
+        # Every kernel reads what it needs of these. "running" is at least the number of running jobs.
+        self._fields = {
+            **method.fields,
+            **prior.fields(rows, method.dim, starts),
+            "rows": rows,
+            "starts": count,
+            "running": rows * count,
+            "first_latents": starts.data_ptr(),
+            "states": self.states.data_ptr(),
+            "latents": self.latents.data_ptr(),
+            "evaluations": self.evaluations.data_ptr(),
+            "statuses": self.statuses.data_ptr(),
+        }
+        self._run(_BEGIN, rows * count)
 
     def search(self, mlp: Mlp, observed: Observations, until: int = NO_PAUSE) -> None:
         """Run every job on a fused decoder until it stops, or pauses at `until` evaluations."""
-        if not mlp.backward or mlp.inputs != self.method.dim or self.method.dtype != torch.float32:
-            raise ValueError(f"expected a float32 MLP of {self.method.dim} inputs, packed with its backward pass")
-        fields = {"until": until, "running": self.expected, **self.fields, **observed.fields(self.rows, mlp)}
-        if mlp.quantized is not None:
-            fields["precision"] = _QUANTIZED_PRECISION
-        mlp.launch(self.method.search_kernel, fields)
+        method, fields = self.method, self._fields
+        if not mlp.backward or mlp.inputs != method.dim or method.dtype != torch.float32:
+            raise ValueError(f"expected a float32 MLP of {method.dim} inputs, packed with its backward pass")
+        if observed is not self._observed or mlp.outputs != fields["outputs"]:
+            fields.update(observed.fields(self.rows, mlp), outputs=mlp.outputs)
+            self._observed = observed
+        precision = _FLOAT32_PRECISION if mlp.quantized is None else _QUANTIZED_PRECISION
+        mlp.launch(method.search_kernel, {**fields, **mlp.fields, "until": until, "precision": precision})
 
     def running(self, until: int = NO_PAUSE) -> Tensor:
         """The jobs that have neither stopped nor paused."""
@@ -119,37 +126,27 @@ class Descent:
             "sensitivities": checked("sensitivities", sensitivities, (count,), like.dtype, like.device),
             "gradients": checked("gradients", gradients, (count, self.method.dim), like.dtype, like.device),
         }
-        pointers = {name: tensor.data_ptr() for name, tensor in arrays.items()}
-        return self._run({"phase": Phase.STEP, "count": count, "until": until, **pointers})
+        self._fields.update({name: tensor.data_ptr() for name, tensor in arrays.items()}, until=until)
+        return self._run(_STEP, count)
 
-    def keep_best(self) -> Best:
-        """End all jobs but each row's best, which goes on if it has only paused."""
-        rows = self.expected = self.rows
-        latents = self.states.new_empty(rows, self.method.dim)
-        evaluations = latents.new_empty(rows, dtype=torch.int32)
-        statuses = torch.empty_like(evaluations)
-        pointers = {
-            "latents": latents.data_ptr(),
-            "evaluations": evaluations.data_ptr(),
-            "statuses": statuses.data_ptr(),
-        }
-        return Best(
-            latents, evaluations, statuses, self._run({"phase": Phase.KEEP_BEST, "count": rows, **pointers}) != 0
-        )
+    def keep_best(self) -> None:
+        """End all jobs but each row's best, which goes on if it has only paused, and report it."""
+        self._fields["running"] = self.rows
+        self.may_have_failed = self._run(_KEEP_BEST, self.rows) != 0
 
     def recheck(self, objectives: Tensor) -> bool:
         """Restart the rows whose true `objectives` are not what their jobs saw. Returns whether there may be any."""
         objectives = checked("objectives", objectives, (self.rows,), self.states.dtype, self.states.device)
-        changed = self._run({"phase": Phase.RECHECK, "count": self.rows, "objectives": objectives.data_ptr()})
-        self.expected = self.rows if changed is None else changed
-        return self.expected > 0
+        self._fields["objectives"] = objectives.data_ptr()
+        changed = self._run(_RECHECK, self.rows)
+        self._fields["running"] = self.rows if changed is None else changed
+        return changed != 0
 
-    def _run(self, fields: dict[str, Any]) -> int | None:
+    def _run(self, phase: int, count: int) -> int | None:
         """How many items need attention; None on a GPU, where asking would make the host wait."""
-        fields |= self.fields
+        fields = self._fields
+        fields["phase"], fields["count"] = phase, count
         if self.method.on_gpu:
-            cuda.launch(self.method.phase_kernel, self.states.device, fields)
+            cuda.launch(self.method.phase_kernel, self.states.device, fields.copy())
             return None
-        if not self.states.is_cpu:
-            raise ValueError(f"expected the starts on the CPU, where this solver steps, got {self.states.device}")
         return getattr(native, self.method.phase_kernel)(fields, torch.get_num_threads())

@@ -11,6 +11,7 @@ from thesis_ext._ops import cuda
 from thesis_ext._ops.native import address, checked, native, workspace
 
 MAX_WIDTH = 2**24
+LayerShape = tuple[int, int, int, float, bool]  # The fields of `Layer` in csrc/core/projection.h.
 Kernel = Literal["search", "decode", "nearest"]
 
 
@@ -58,9 +59,14 @@ class Prior(NamedTuple):
     means: Tensor | None = None
 
     def fields(self, rows: int, dim: int, like: Tensor) -> dict[str, Any]:
+        if self.strengths is None:
+            return _NO_PRIOR
         strengths, strength_stride = _broadcast("prior", self.strengths, rows, dim, like)
         means, mean_stride = _broadcast("prior_mean", self.means, rows, dim, like)
         return {"strengths": strengths, "strength_stride": strength_stride, "means": means, "mean_stride": mean_stride}
+
+
+_NO_PRIOR = {"strengths": 0, "strength_stride": 0, "means": 0, "mean_stride": 0}
 
 
 class Observations(NamedTuple):
@@ -105,29 +111,24 @@ def _broadcast(name: str, tensor: Tensor | None, rows: int, width: int, like: Te
     return tensor.data_ptr(), 0 if shared else width
 
 
-class Mlp(NamedTuple):
+class Mlp:
     """An MLP as the kernels read it. Make one with `pack_mlp`."""
 
-    layers: list[tuple[int, int, int, float, bool]]  # The fields of `Layer` in csrc/core/projection.h.
-    packed: Tensor
-    backward: bool
-    on_gpu: bool
-    quantized: Tensor | None = None  # If given, a close approximation that the kernels use in place of `packed`.
-
-    @property
-    def inputs(self) -> int:
-        return self.layers[0][0]
-
-    @property
-    def outputs(self) -> int:
-        return self.layers[-1][1]
-
-    def fields(self) -> dict[str, Any]:
-        packed, quantized = self.packed.data_ptr(), address(self.quantized)
-        return {"layers": self.layers, "packed": packed, "backward": self.backward, "quantized": quantized}
+    def __init__(
+        self, layers: list[LayerShape], packed: Tensor, backward: bool, quantized: Tensor | None = None
+    ) -> None:
+        """`quantized` is a close approximation, which the kernels then use in place of `packed`."""
+        self.layers, self.packed, self.backward, self.quantized = layers, packed, backward, quantized
+        self.inputs, self.outputs, self.on_gpu = layers[0][0], layers[-1][1], cuda.is_gpu(packed.device)
+        self.fields = {
+            "layers": layers,
+            "packed": packed.data_ptr(),
+            "backward": backward,
+            "quantized": address(quantized),
+        }
 
     def launch(self, kernel: str, fields: dict[str, Any]) -> None:
-        fields |= self.fields()
+        """`fields` must hold this MLP's."""
         if self.on_gpu:
             cuda.launch(kernel, self.packed.device, fields)
         else:
@@ -135,6 +136,9 @@ class Mlp(NamedTuple):
 
     def rows(self, name: str, tensor: Tensor) -> Tensor:
         return checked(name, tensor, (tensor.shape[0], self.inputs), torch.float32, self.packed.device)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an Mlp holds addresses, and cannot be copied")
 
 
 def _unpacked(layers: Sequence[Dense], backward: bool = True) -> Mlp:
@@ -145,8 +149,7 @@ def _unpacked(layers: Sequence[Dense], backward: bool = True) -> Mlp:
         (inputs, len(bias), int(activation), parameter, weight.dim() == 1)
         for inputs, (weight, bias, activation, parameter) in zip(sizes, layers, strict=False)
     ]
-    empty = layers[0].weight.new_empty(0, dtype=torch.float32)
-    return Mlp(shapes, empty, backward, cuda.is_gpu(empty.device))
+    return Mlp(shapes, layers[0].weight.new_empty(0, dtype=torch.float32), backward)
 
 
 def obstacle(kernel: Kernel, layers: Sequence[Dense]) -> str | None:
@@ -156,7 +159,7 @@ def obstacle(kernel: Kernel, layers: Sequence[Dense]) -> str | None:
         return None if device.type == "cpu" else f"it is on {device}"
     if not cuda.usable(device):
         return cuda.obstacle(device)
-    needed = getattr(cuda.kernels(device), f"{kernel}_row_bytes")(_unpacked(layers).fields())
+    needed = getattr(cuda.kernels(device), f"{kernel}_row_bytes")(_unpacked(layers).fields)
     if needed > (limit := cuda.shared_bytes(device)):
         return (
             f"it is too wide for this GPU: one point needs {needed:,} bytes of shared memory, and there are {limit:,}"
@@ -172,19 +175,19 @@ def pack_mlp(layers: Sequence[Dense], backward: bool = True) -> Mlp:
         shape = (inputs,) if diagonal else (outputs, inputs)
         weights.append(checked("a weight", layer.weight, shape, torch.float32, device))
         biases.append(checked("a bias", layer.bias, shape[:1], torch.float32, device))
-    size = (cuda.kernels(device) if mlp.on_gpu else native).packed_mlp_size(mlp.fields())
-    mlp = mlp._replace(packed=mlp.packed.new_empty(size))
-    mlp.launch("pack_mlp", {"weights": list(map(address, weights)), "biases": list(map(address, biases))})
+    size = (cuda.kernels(device) if mlp.on_gpu else native).packed_mlp_size(mlp.fields)
+    mlp = Mlp(mlp.layers, mlp.packed.new_empty(size), backward)
+    mlp.launch("pack_mlp", {"weights": list(map(address, weights)), "biases": list(map(address, biases)), **mlp.fields})
     return mlp
 
 
 def quantize_mlp(mlp: Mlp) -> Mlp | None:
     """The MLP with its large matrices in 16-bit integers (see csrc/cpu/quantized.h); None if that gains nothing."""
-    size = 0 if mlp.on_gpu else native.quantize_mlp(mlp.fields())
+    size = 0 if mlp.on_gpu else native.quantize_mlp(mlp.fields)
     if size < mlp.packed.nbytes // 4:  # Less than half of the weights.
         return None
-    mlp = mlp._replace(quantized=workspace(size))
-    native.quantize_mlp(mlp.fields())
+    mlp = Mlp(mlp.layers, mlp.packed, mlp.backward, workspace(size))
+    native.quantize_mlp(mlp.fields)
     return mlp
 
 
@@ -193,7 +196,7 @@ def decode(mlp: Mlp, latents: Tensor) -> Tensor:
     latents = mlp.rows("latents", latents)
     rows = latents.shape[0]
     points = latents.new_empty(rows, mlp.outputs)
-    mlp.launch("decode", {"rows": rows, "latents": latents.data_ptr(), "points": points.data_ptr()})
+    mlp.launch("decode", {"rows": rows, "latents": latents.data_ptr(), "points": points.data_ptr(), **mlp.fields})
     return points
 
 
@@ -214,6 +217,7 @@ def measure(mlp: Mlp, latents: Tensor, observed: Observations, prior: Prior) -> 
         "objectives": objectives.data_ptr(),
         **observed.fields(rows, mlp),
         **prior.fields(rows, mlp.inputs, latents),
+        **mlp.fields,
     }
     mlp.launch("decode", fields)
     return points, distances, objectives
@@ -229,6 +233,7 @@ def nearest(mlp: Mlp, queries: Tensor, groups: int) -> Tensor:
     rows = queries.shape[0]
     indices = queries.new_empty(rows, groups, dtype=torch.int64)
     mlp.launch(
-        "nearest", {"rows": rows, "groups": groups, "queries": queries.data_ptr(), "indices": indices.data_ptr()}
+        "nearest",
+        {"rows": rows, "groups": groups, "queries": queries.data_ptr(), "indices": indices.data_ptr(), **mlp.fields},
     )
     return indices

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -48,9 +48,9 @@ def define_op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any])
     return getattr(torch.ops.thesis_ext, name).default
 
 
-def checked(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return `tensor`, made contiguous, if a kernel can safely read it as described."""
-    if tensor.shape != tuple(shape) or tensor.dtype != dtype or tensor.device != device:
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
         raise ValueError(
             f"expected {name} of shape {tuple(shape)} and dtype {dtype} on {device}, "
             f"got {tuple(tensor.shape)} and {tensor.dtype} on {tensor.device}"

@@ -29,14 +29,17 @@ class Arguments(NamedTuple):
     def of(cls, x: Any, mask: Any, init: Any, weight: Any, operator: Any, prior_mean: Any, context: Any) -> "Arguments":
         """Checks only that tensors came."""
         context = tuple(context) if isinstance(context, tuple | list) else () if context is None else (context,)
-        for name, value in zip(cls._fields, (x, mask, init, weight, operator, prior_mean), strict=False):
+        arguments = cls(x, mask, init, weight, operator, prior_mean, context)
+        if isinstance(x, Tensor) and init is None and not arguments.has_more_than_init():
+            return arguments
+        for name, value in zip(cls._fields, arguments[:6], strict=False):
             if (value is not None or name == "x") and not isinstance(value, Tensor):
                 hint = "give a function to the layer" if callable(value) else "use torch.as_tensor"
                 raise TypeError(f"expected {name} to be a torch.Tensor, got {type(value).__name__}; {hint}")
         for value in context:
             if not isinstance(value, Tensor):
                 raise TypeError(f"expected context to hold tensors, got {type(value).__name__}; use torch.as_tensor")
-        return cls(x, mask, init, weight, operator, prior_mean, context)
+        return arguments
 
     def has_more_than_init(self) -> bool:
         return bool(self.context) or not (self.mask is self.weight is self.operator is self.prior_mean is None)
@@ -139,7 +142,9 @@ def unflatten(solution: Solution, inspection: Inspection, leading: tuple[int, ..
     points, latents, *rest = solution[:6]
     points = _shaped(points if points.dtype == x.dtype else points.to(x.dtype), leading + inspection.point_shape)
     latents = _shaped(latents, leading + inspection.problem.latent_shape)
-    return [points, latents, *(rest if len(leading) == 1 else [tensor.view(leading) for tensor in rest])]
+    if len(leading) != 1:
+        rest = [tensor.view(*leading) if leading else tensor.squeeze() for tensor in rest]
+    return [points, latents, *rest]
 
 
 def empty_solution(batch: Batch, inspection: Inspection) -> Solution:
@@ -149,7 +154,7 @@ def empty_solution(batch: Batch, inspection: Inspection) -> Solution:
 
 
 def _shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
+    return tensor if tensor.shape == shape else tensor.reshape(*shape) if shape else tensor.squeeze()
 
 
 def _usable(tensor: Tensor) -> Tensor:

@@ -27,75 +27,104 @@ class Fit(NamedTuple):
     objective: Tensor
 
 
+class Evaluator(Protocol):
+    """A backend, applied to one problem and one batch."""
+
+    def fit(self, latents: Tensor) -> Fit:
+        """How well one latent for each row fits."""
+
+    def run(self, descent: Descent, until: int, approximately: bool = False) -> None:
+        """Advance every job until it stops, or pauses at `until` evaluations."""
+
+
 class Backend(Protocol):
+    def on(self, problem: Problem, batch: Batch) -> Evaluator: ...
+
     def predict(self, problem: Problem, latents: Tensor, batch: Batch | None = None) -> Tensor:
         """The flat predictions A f(latents). Without a batch there is no context, and only the problem's operator."""
 
-    def fit(self, problem: Problem, latents: Tensor, batch: Batch) -> Fit:
-        """How well one latent for each row fits."""
-
-    def run(self, problem: Problem, descent: Descent, batch: Batch, until: int) -> None:
-        """Advance every job until it stops, or pauses at `until` evaluations."""
-
     def chunk_jobs(self, method: Method, cells: int) -> int:
-        """How many jobs to give `run` at a time."""
+        """How many jobs to run at a time."""
 
 
 class Fused(NamedTuple):
-    model: Mlp  # The decoder and then the operator.
-    decoder: Mlp | None = None  # The decoder alone, if there is an operator.
+    model: Mlp  # The decoder and then the problem's operator.
+    decoder: Mlp | None = None  # The decoder alone, if there is such an operator.
+    approximation: Mlp | None = None  # Of the model; its search is faster, and accurate to about three digits.
+
+    def on(self, problem: Problem, batch: Batch) -> Evaluator:
+        return _FusedEvaluator(self, problem.loss, batch)  # type: ignore[arg-type]
 
     def predict(self, problem: Problem, latents: Tensor, batch: Batch | None = None) -> Tensor:
         outputs = mlp_ops.decode(self.model, latents)
         return outputs if batch is None or batch.operator is None else problem.measure(outputs, batch.operator)
-
-    def fit(self, problem: Problem, latents: Tensor, batch: Batch) -> Fit:
-        prior = Prior(batch.prior, batch.prior_mean)
-        points, distance, objective = mlp_ops.measure(self.model, latents, _observations(problem, batch), prior)
-        return Fit(points if self.decoder is None else mlp_ops.decode(self.decoder, latents), distance, objective)
-
-    def run(self, problem: Problem, descent: Descent, batch: Batch, until: int) -> None:
-        descent.search(self.model, _observations(problem, batch), until)
 
     def chunk_jobs(self, method: Method, cells: int) -> int:
         job_bytes = 4 * (method.state_size + 4 * cells)
         if not self.model.on_gpu:
             # Fewer than a dozen rows a thread would spend their time waiting for the weights.
             return max(12 * torch.get_num_threads(), WORKING_BYTES // job_bytes)
-        evaluations = min(
-            method.max_evaluations, method.max_evaluations if method.name == "adam" else _USUAL_EVALUATIONS
+        evaluations = (
+            method.max_evaluations if method.name == "adam" else min(method.max_evaluations, _USUAL_EVALUATIONS)
         )
         by_time = int(_GPU_CHUNK_FLOPS / (evaluations * (2 * self.model.packed.numel() + 10_000)))
         return max(_GPU_FULL, min(by_time, WORKING_BYTES * GPU_MEMORY // job_bytes))
 
 
-def _observations(problem: Problem, batch: Batch) -> Observations:
-    loss = problem.loss
-    assert isinstance(loss, CellLoss)
-    return Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator)
+class _FusedEvaluator:
+    def __init__(self, kernels: Fused, loss: CellLoss, batch: Batch) -> None:
+        self.kernels, self.prior = kernels, Prior(batch.prior, batch.prior_mean)
+        self.observed = Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator)
+
+    def fit(self, latents: Tensor) -> Fit:
+        model, decoder, _ = self.kernels
+        points, distance, objective = mlp_ops.measure(model, latents, self.observed, self.prior)
+        return Fit(points if decoder is None else mlp_ops.decode(decoder, latents), distance, objective)
+
+    def run(self, descent: Descent, until: int, approximately: bool = False) -> None:
+        model, _, approximation = self.kernels
+        descent.search(approximation if approximately and approximation else model, self.observed, until)
 
 
 class Autograd(NamedTuple):
     rows_per_pass: int
 
+    def on(self, problem: Problem, batch: Batch) -> Evaluator:
+        return _AutogradEvaluator(problem, batch, self.rows_per_pass)
+
     def predict(self, problem: Problem, latents: Tensor, batch: Batch | None = None) -> Tensor:
-        batch = Batch(latents) if batch is None else batch
-        parts = [problem.predict(latents[rows], batch.select(rows)) for rows in self._passes(len(latents))]
+        parts = []
+        for rows in _passes(len(latents), self.rows_per_pass):
+            some = latents[rows]
+            parts.append(
+                problem.measure(problem.decode(some)) if batch is None else problem.predict(some, batch.select(rows))
+            )
         return _joined(parts).reshape(len(latents), -1)
 
-    def fit(self, problem: Problem, latents: Tensor, batch: Batch) -> Fit:
-        parts = []
-        for rows in self._passes(len(latents)):
-            some, own = latents[rows], batch.select(rows)
+    def chunk_jobs(self, method: Method, cells: int) -> int:
+        return max(self.rows_per_pass, WORKING_BYTES // (8 * (2 * cells + method.state_size)))
+
+
+class _AutogradEvaluator(NamedTuple):
+    """The solver's states are on the CPU if no kernel can run where the decoder does."""
+
+    problem: Problem
+    batch: Batch
+    rows_per_pass: int
+
+    def fit(self, latents: Tensor) -> Fit:
+        latents, problem, parts = latents.to(self.batch.targets.device), self.problem, []
+        for rows in _passes(len(latents), self.rows_per_pass):
+            some, own = latents[rows], self.batch.select(rows)
             points = problem.decode(some, own.context)
             predictions = problem.measure(points, own.operator)
             objective = problem.misfit(predictions, own) + own.penalty(some)
             parts.append((points.reshape(len(some), -1), own.residuals(predictions).norm(dim=1), objective))
         return Fit(*map(_joined, zip(*parts, strict=True)))
 
-    def run(self, problem: Problem, descent: Descent, batch: Batch, until: int) -> None:
+    def run(self, descent: Descent, until: int, approximately: bool = False) -> None:
+        batch = self.batch._replace(prior=None, prior_mean=None, init=None)  # The solver has these.
         device, place = batch.targets.device, descent.states.device
-        batch = batch._replace(prior=None, prior_mean=None, init=None)  # The solver has these.
         # A job that stops gives its place in the next pass to one that has not begun.
         while len(jobs := descent.running(until)[: self.rows_per_pass]):
             everyone = descent.starts == 1 and len(jobs) == descent.rows
@@ -103,16 +132,14 @@ class Autograd(NamedTuple):
             # Gathering a matrix for each row costs as much as evaluating it, so a few jobs may idle first.
             idle = 0 if chosen.operator is None else len(jobs) // 4
             for _ in range(min(until, _steps_between_looks(descent.method))):
-                values, sensitivities, gradients = _evaluate(problem, descent.trials(jobs).to(device), chosen)
+                values, sensitivities, gradients = _evaluate(self.problem, descent.trials(jobs).to(device), chosen)
                 stopped = descent.step(jobs, values.to(place), sensitivities.to(place), gradients.to(place), until)
                 if stopped is not None and stopped > idle:
                     break
 
-    def chunk_jobs(self, method: Method, cells: int) -> int:
-        return max(self.rows_per_pass, WORKING_BYTES // (8 * (2 * cells + method.state_size)))
 
-    def _passes(self, rows: int) -> list[slice]:
-        return [slice(first, first + self.rows_per_pass) for first in range(0, rows, self.rows_per_pass)]
+def _passes(rows: int, size: int) -> list[slice]:
+    return [slice(first, first + size) for first in range(0, rows, size)]
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

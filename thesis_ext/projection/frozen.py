@@ -47,6 +47,7 @@ class FrozenProjection(Projector):
     """What `ManifoldProjection.freeze` returns. It has its own copy of the weights, and no options to change."""
 
     archive: Tensor
+    _layer: ManifoldProjection
 
     def __init__(self, layer: ManifoldProjection) -> None:
         super().__init__()
@@ -76,6 +77,7 @@ class FrozenProjection(Projector):
         """Build every plan that can be built without a context, or a sample of x for a loss of the user's."""
         self._planners: dict[object, tuple[Planner, Tensor | None]] = {}
         self._settings = self.layer.settings()
+        vars(self)["_layer"] = self.layer  # Looking up a submodule takes a microsecond.
         self._ready: tuple[Planner, Tensor | None] | None = None
         like = torch.empty(0, device="cpu")
         with torch.inference_mode(False), torch.no_grad():
@@ -124,7 +126,7 @@ class FrozenProjection(Projector):
     def project(self, arguments: Arguments, known: Solution | None = None) -> tuple[list[Any], Solution]:
         """See `call.project`."""
         planner, prior = self.planner_for(arguments)
-        x, inspection, identity = arguments.x, planner.snapshot.inspection, self.layer.gradient == "identity"
+        x, inspection, identity = arguments.x, planner.snapshot.inspection, self._layer.gradient == "identity"
         if self._in_kernels and not (x.requires_grad or arguments.has_more_than_init()) and is_plain(x):
             return project(planner, inspection, arguments, prior, identity, in_kernels=True)
         with full_precision(x, torch.is_grad_enabled()):

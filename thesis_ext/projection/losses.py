@@ -18,6 +18,7 @@ class CellLoss(ABC):
 
     @property
     def parameter(self) -> float:
+        """The kernels' `delta`."""
         return 0.0
 
     @abstractmethod

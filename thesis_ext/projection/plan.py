@@ -12,7 +12,7 @@ from torch import Tensor
 from thesis_ext._ops import cuda
 from thesis_ext._ops import mlp as mlp_ops
 from thesis_ext._ops.descent import Method
-from thesis_ext._ops.mlp import Dense, pack_mlp, quantize_mlp
+from thesis_ext._ops.mlp import Dense, Mlp, pack_mlp, quantize_mlp
 from thesis_ext.projection.backends import Autograd, Backend, Fused, count_rows_per_pass
 from thesis_ext.projection.decoder import Inspection, agree, check_rows_are_independent
 from thesis_ext.projection.default_prior import DefaultPrior, underdetermined
@@ -60,7 +60,7 @@ class Plan(NamedTuple):
     method: Method
     starts: Starts
     race: int  # Evaluations after which only each row's best start goes on; 0 if all run to their end.
-    approximation: Backend | None  # Does the search, if given. Its answers are checked, and finished, on `backend`.
+    approximate: bool  # Whether to search on the backend's approximation, and then check and finish exactly.
     balanced: (
         "tuple[Tensor, Plan] | None"  # Weights that even out the cells, and a plan whose answer is one more start.
     )
@@ -183,8 +183,11 @@ class Planner:
         if request.underdetermined:
             shared = survey.typical_predictions if survey and not request.own_operator else None
             default_prior = DefaultPrior(self._typical, shared)
-        approximation, jobs = self._quantized if quantizes else None, backend.chunk_jobs(method, self.cells)
-        return Plan(backend, method, starts, race, approximation, balanced, default_prior, jobs)
+        approximate = bool(quantizes and self._quantized)
+        backend = fused._replace(approximation=self._quantized) if fused and approximate else backend
+        return Plan(
+            backend, method, starts, race, approximate, balanced, default_prior, backend.chunk_jobs(method, self.cells)
+        )
 
     def _starts(self, request: Request, solver: Solver, survey: Survey | None, gains: Tensor | None) -> Starts:
         """`survey` is None if anchors cannot be decoded once for all rows."""
@@ -249,9 +252,8 @@ class Planner:
         return Autograd(count_rows_per_pass(self.snapshot.problem, self.snapshot.inspection.probe))
 
     @cached_property
-    def _quantized(self) -> Fused | None:
-        model = self.fused and quantize_mlp(self.fused.model)
-        return model and Fused(model)
+    def _quantized(self) -> Mlp | None:
+        return self.fused and quantize_mlp(self.fused.model)
 
     @cached_property
     def _survey(self) -> Survey:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops.descent import NO_PAUSE, Best, Descent
+from thesis_ext._ops.descent import NO_PAUSE, Descent
 from thesis_ext._ops.mlp import Prior
 from thesis_ext.projection.backends import Fit, Fused
+from thesis_ext.projection.default_prior import DefaultPrior
 from thesis_ext.projection.plan import Plan
 from thesis_ext.projection.problem import Batch, Problem
 from thesis_ext.projection.result import Status
@@ -55,73 +56,74 @@ def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
         detour = _solve_chunk(balanced_plan, problem, batch._replace(weight=weight))
         starts = torch.cat([starts, detour.latents[:, None].nan_to_num(0.0)], dim=1)
 
-    descent, search = _begin(plan, starts, batch), plan.approximation or plan.backend
+    descent, evaluator = _begin(plan, starts, batch), plan.backend.on(problem, batch)
     if plan.race:
-        search.run(problem, descent, batch, plan.race)
+        evaluator.run(descent, plan.race, plan.approximate)
         descent.keep_best()
-    search.run(problem, descent, batch, NO_PAUSE if plan.approximation is None else _MOST_APPROXIMATE)
-    best = descent.keep_best()
-    fit = _fit(plan, problem, best.latents, batch, best.may_have_failed)
-    if plan.approximation is not None:
-        best, fit = _finish(plan, problem, descent, batch, best, fit)
-
+    evaluator.run(descent, _MOST_APPROXIMATE if plan.approximate else NO_PAUSE, plan.approximate)
+    descent.keep_best()
+    fit = evaluator.fit(_answers(plan, descent))
+    if plan.approximate:
+        fit = _finish(plan, problem, batch, descent, fit)
     if plan.default_prior is not None:
         for _ in range(_PRIOR_REVISIONS):
-            latents = best.latents.to(noise.device)
-            misfit = fit.objective - batch.penalty(latents)
-            noise = plan.default_prior.revise(noise, misfit, batch)
-            strengths = plan.default_prior.strengths(noise)
-            assert batch.prior is not None and descent.prior.strengths is not None
-            changed = (strengths != batch.prior).any(1)
-            batch.prior.copy_(strengths)
-            descent.prior.strengths.copy_(strengths)
-            fit = fit._replace(objective=(misfit + batch.penalty(latents)).where(changed, fit.objective))
-            best, fit = _finish(plan, problem, descent, batch, best, fit)
+            noise, fit = _revise_prior(plan.default_prior, noise, batch, descent, fit)
+            fit = _finish(plan, problem, batch, descent, fit)
 
-    solution = _report(best, fit, batch, batch.prior if plan.default_prior is not None else None)
+    solution = _report(descent, fit, batch, None if plan.default_prior is None else batch.prior)
     return solution if detour is None else solution._replace(evaluations=solution.evaluations + detour.evaluations)
 
 
 def _begin(plan: Plan, starts: Tensor, batch: Batch) -> Descent:
-    if isinstance(plan.backend, Fused):
-        return Descent(plan.method, starts, Prior(batch.prior, batch.prior_mean))
-    place = plan.method.device  # The CPU, if no kernel can run where the decoder does.
-    prior = Prior(*(None if tensor is None else tensor.to(place) for tensor in (batch.prior, batch.prior_mean)))
-    return Descent(plan.method, starts.to(place), prior)
+    prior = Prior(batch.prior, batch.prior_mean)
+    if not plan.method.on_gpu and not starts.is_cpu:
+        starts, prior = starts.cpu(), Prior(*(None if tensor is None else tensor.cpu() for tensor in prior))
+    return Descent(plan.method, starts, prior)
 
 
-def _fit(plan: Plan, problem: Problem, latents: Tensor, batch: Batch, may_have_failed: bool) -> Fit:
-    if not isinstance(plan.backend, Fused):
-        latents = latents.to(batch.targets.device)
-        if may_have_failed:  # The user's functions may refuse NaN.
-            latents = latents.nan_to_num(0.0)
-            latents = latents if plan.method.bounds is None else latents.clamp(*plan.method.bounds.to(latents.device))
-    return plan.backend.fit(problem, latents, batch)
+def _answers(plan: Plan, descent: Descent) -> Tensor:
+    """The latents to decode. A failed row's are NaN, which the user's functions may refuse."""
+    if not descent.may_have_failed or isinstance(plan.backend, Fused):
+        return descent.latents
+    latents = descent.latents.nan_to_num(0.0)
+    return latents if plan.method.bounds is None else latents.clamp(*plan.method.bounds)
 
 
-def _finish(plan: Plan, problem: Problem, descent: Descent, batch: Batch, best: Best, fit: Fit) -> tuple[Best, Fit]:
+def _finish(plan: Plan, problem: Problem, batch: Batch, descent: Descent, fit: Fit) -> Fit:
     """Go on exactly with the rows whose objective is not what the solver saw."""
-    if not descent.recheck(fit.objective.to(best.latents.device)):
-        return best, fit
-    rows = None if cuda.is_capturing(best.latents.device) else descent.running() // descent.starts
-    plan.backend.run(problem, descent, batch, NO_PAUSE)
-    best = descent.keep_best()
+    place = descent.latents.device
+    if not descent.recheck(fit.objective.to(place)):
+        return fit
+    rows = None if cuda.is_capturing(place) else descent.running() // descent.starts
+    evaluator = plan.backend.on(problem, batch)
+    evaluator.run(descent, NO_PAUSE)
+    descent.keep_best()
     if rows is None:
-        return best, _fit(plan, problem, best.latents, batch, best.may_have_failed)
-    if len(rows):
-        here = rows.to(batch.targets.device)
-        better = _fit(plan, problem, best.latents[rows], batch.select(here), best.may_have_failed)
-        fit = Fit(*(into.index_copy_(0, here, values) for into, values in zip(fit, better, strict=True)))
-    return best, fit
+        return evaluator.fit(_answers(plan, descent))
+    if not len(rows):
+        return fit
+    here = rows.to(batch.targets.device)
+    better = plan.backend.on(problem, batch.select(here)).fit(_answers(plan, descent)[rows])
+    return Fit(*(into.index_copy_(0, here, values) for into, values in zip(fit, better, strict=True)))
 
 
-def _report(best: Best, fit: Fit, batch: Batch, prior: Tensor | None) -> Solution:
-    latents, evaluations, status, may_have_failed = best
-    if latents.device != fit.points.device:
+def _revise_prior(prior: DefaultPrior, noise: Tensor, batch: Batch, descent: Descent, fit: Fit) -> tuple[Tensor, Fit]:
+    """Weaken the prior, in the batch and in the solver, for the rows that fit far better than it assumed."""
+    assert batch.prior is not None and descent.prior.strengths is not None
+    latents = descent.latents.to(noise.device)
+    misfit = fit.objective - batch.penalty(latents)
+    revised = prior.revise(noise, misfit, batch)
+    descent.prior.strengths.copy_(batch.prior.copy_(prior.strengths(revised)))
+    return revised, fit._replace(objective=(misfit + batch.penalty(latents)).where(revised != noise, fit.objective))
+
+
+def _report(descent: Descent, fit: Fit, batch: Batch, prior: Tensor | None) -> Solution:
+    latents, evaluations, status = descent.latents, descent.evaluations, descent.statuses
+    if latents.is_cpu and not fit.points.is_cpu:
         latents, evaluations, status = (tensor.to(fit.points.device) for tensor in (latents, evaluations, status))
     if not batch.complete or batch.weight is not None:
         status = status.masked_fill(batch.targets.isinf().any(1) | ~batch.observed().any(1), Status.INVALID_INPUT)
-    elif not may_have_failed:
+    elif not descent.may_have_failed:
         return Solution(fit.points, latents, fit.distance, fit.objective, evaluations, status, prior)
     failed = has_failed(status)
     points, latents = (tensor.masked_fill(failed[:, None], torch.nan) for tensor in (fit.points, latents))
