@@ -228,6 +228,17 @@ def test_training_loop(measure, trained, mnist, contender):
     measure("Projection: a training step that changes the weights, thesis decoder, batch 128", name, step, describe)
 
 
+@pytest.mark.parametrize("contender", ["frozen", "not frozen"])
+@pytest.mark.parametrize("start", ["anchors", "init"])
+def test_the_overhead_of_a_call(measure, start, contender):
+    """So small a job takes the kernels only a few microseconds."""
+    layer = tx.ManifoldProjection(mlp(8, 16, 20).requires_grad_(False), solver=tx.QuasiNewtonSolver(max_evaluations=1))
+    layer, x, init = layer.freeze() if contender == "frozen" else layer, normal(1, 20), normal(1, 8)
+    run = functools.partial(layer.solve, x, init=init if start == "init" else None)
+    case = f"Projection: one evaluation of 8-16-20 on one point, from {start}"
+    measure(case, f"{OURS}, {contender}", run, lambda result: describe(result.distance), memory=False)
+
+
 def test_a_million_points(measure, benchmark):
     decoder = random_problem((4, 64, 64), nn.Tanh, 1)[1]
     x, layer = near(decoder, 1_000_000, 4)[0], tx.ManifoldProjection(decoder)

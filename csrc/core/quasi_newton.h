@@ -112,12 +112,13 @@ struct QuasiNewton {
   // How far rounding can move the value.
   TX_INLINE T noise(const Scalars& s) const { return 4 * precision * (magnitude(s.value) + s.sensitivity); }
 
-  // A user's loss may have any offset, so the sensitivity, which has none, bounds its size from both sides.
-  TX_INLINE T size(const Scalars& s) const {
-    return non_negative ? s.value : lesser(magnitude(s.value), s.sensitivity);
-  }
+  // The part of the value that a step can change. An outlier, or a user's loss, may add any constant to the value, but
+  // adds little to the sensitivity.
+  TX_INLINE T size(const Scalars& s) const { return lesser(magnitude(s.value), s.sensitivity); }
+
+  // How far the value may yet fall.
   TX_INLINE T room(const Scalars& s) const {
-    const T bound = non_negative ? s.value : greater(magnitude(s.value), s.sensitivity);
+    const T bound = non_negative || s.sensitivity == 0 ? magnitude(s.value) : s.sensitivity;
     return bound > 0 ? bound : T(1);
   }
 
@@ -129,10 +130,11 @@ struct QuasiNewton {
 
   // A step whose predicted decrease is below this gains, at half that, less than the tolerance.
   //
-  // Directions of low curvature hide a decrease in proportion to the signal, so the tolerance tightens where the
-  // residuals are a small part of that.
+  // Directions of low curvature hide a decrease in proportion to the signal, and to how far the value has fallen. So
+  // the tolerance tightens where the value is a small part of either.
   TX_INLINE T enough(const Scalars& s) const {
-    const T misfit = 10 * size(s) / s.sensitivity, tight = tolerance * lesser(T(1), misfit * misfit);
+    const T misfit = 10 * size(s) / s.sensitivity, left = non_negative ? 30 * s.value / s.first_value : T(1);
+    const T tight = tolerance * lesser(lesser(T(1), misfit * misfit), left);
     return 2 * (greater(tight, lesser(tolerance, T(1e-6))) * size(s) + floor(s));
   }
 
@@ -140,8 +142,9 @@ struct QuasiNewton {
   TX_INLINE void accept(const Team& team, const View& v, Scalars& s, Evaluation<T> loss, const T* gradient) const {
     team.each(box.dim, [&](int i) { v.best[i] = v.trial[i], v.gradient[i] = gradient[i]; });
     s.value = loss.value, s.sensitivity = loss.sensitivity;
-    // A longer step would predict a value below zero. With no preconditioner, long steps leap to worse minima.
-    s.most = (preconditioner ? 2 : T(0.4)) * room(s);
+    // A longer step would predict a value below zero. Without a preconditioner that knows the loss's curvature, long
+    // steps leap to worse minima.
+    s.most = (!non_negative ? T(0.1) : preconditioner ? 2 : T(0.4)) * room(s);
   }
 
   template <class Team>
@@ -153,11 +156,11 @@ struct QuasiNewton {
 
   TX_INLINE T back_off(Scalars& s) const {
     s.least = 0, s.most = s.last_decrease / 4, s.misled = true;
-    return 0;
+    return T(INFINITY);
   }
 
   // Accepts or rejects the trial, and learns from it either way: a rejected step across a ReLU's kink shows the kink.
-  // Returns the predicted decrease of the best step along the same line.
+  // Returns the predicted decrease of the best step along the same line, or infinity if the trial does not tell.
   template <class Team>
   TX_INLINE T judge(const Team& team, const View& v, Scalars& s, Evaluation<T> loss, const T* gradient) const {
     const int dim = box.dim;
@@ -173,7 +176,8 @@ struct QuasiNewton {
     const bool convex = curvature > T(0.05) * predicted;
 
     // A step that overshot by far says little about the curvature here.
-    if (convex && is_finite(1 / curvature) && change < greater(4 * predicted, T(0.03) * size(s))) {
+    const bool overshot = change >= greater(4 * predicted, T(0.03) * size(s));
+    if (convex && !overshot && is_finite(1 / curvature)) {
       precondition(team, turn, T(1), v.scratch);
       const T scale = curvature / dot(team, dim, turn, v.scratch);
       if (is_finite(scale) && scale > 0) s.scale = scale;
@@ -187,7 +191,7 @@ struct QuasiNewton {
       const T fraction = change > 0 ? predicted / (2 * (change + predicted)) : T(0.5);
       s.most = s.last_decrease * greater(fraction, T(0.1));
     }
-    return curvature > 0 ? predicted * (predicted / curvature) : predicted;
+    return overshot ? T(INFINITY) : curvature > 0 ? predicted * (predicted / curvature) : predicted;
   }
 
   // to = scale * preconditioner * from.

@@ -180,7 +180,7 @@ def test_a_frozen_layer_is_captured_without_a_warm_up(device, options, more):
     decoder, starts = mlp(8, 30, 41), options.get("starts", 1)
     x = near(decoder, 5, 8)[0].to(device)
     layer = tx.ManifoldProjection(decoder, **options | {"prior": 0.01} if more == "prior_mean" else options).to(device)
-    tensors = {"init": normal(5, starts, 8), "weight": normal(5, 41).exp(), "prior_mean": normal(5, 8)}
+    tensors = {"init": normal(5, starts, 8), "weight": normal(5, 41).mul(4).exp(), "prior_mean": normal(5, 8)}
     arguments, frozen = {name: value.to(device) for name, value in tensors.items() if name == more}, layer.freeze()
     result, replay = capture(lambda: frozen.solve(x, **arguments), device, [x, *arguments.values()])
     x.copy_(spoiled(x))

@@ -47,6 +47,45 @@ def test_a_closure_s_tensors_are_part_of_the_snapshot():
     assert torch.equal(frozen(x), before)
 
 
+@pytest.mark.parametrize("form", ["closure", "object", "method"])
+def test_a_function_with_a_context_is_frozen_at_once_and_moves(form):
+    class Holder(nn.Module if form == "method" else object):
+        def __call__(self, t, c):
+            return self.network(t) + c
+
+    holder, x, context = Holder(), normal(3, 5) / 9, normal(3, 5, seed=2) / 9
+    network = holder.network = mlp(2, 9, 5).append(nn.Dropout()).eval()
+    decoder = {"closure": lambda t, c: network(t) + c, "object": holder, "method": holder.__call__}[form]
+    layer = tx.ManifoldProjection(decoder, 2, operator=torch.eye(5))
+    frozen, expected = layer.freeze(), layer(x, context=context).detach()
+    network.train(form != "object")[0].weight.data.mul_(3)
+    assert_close(frozen.train()(x, context=context), expected, atol=1e-4, rtol=0)
+    assert_close(frozen.double()(x.double(), context=context.double()), expected.double(), atol=1e-3, rtol=0)
+
+
+def test_a_move_that_changes_nothing_keeps_the_plans_that_a_graph_may_read():
+    frozen = tx.ManifoldProjection(mlp(2, 5)).freeze()
+    archive = frozen.archive
+    assert frozen.to("cpu").archive is archive
+
+
+def test_it_compiles_with_a_context_that_may_not_be_zero():
+    torch.compiler.reset()
+    frozen = tx.ManifoldProjection(lambda t, matrices: torch.linalg.solve(matrices, t), 3).freeze()
+    x, matrices = normal(4, 3), torch.eye(3) + normal(4, 3, 3) / 9
+    assert_close(torch.compile(frozen, fullgraph=True, backend="aot_eager")(x, context=matrices), x, atol=1e-4, rtol=0)
+
+
+def test_compiled_results_that_are_not_used_leave_the_gradient_alone():
+    torch.compiler.reset()
+    frozen = tx.ManifoldProjection(mlp(2, 9, 6), solver=tx.AdamSolver([(2, 0.01)])).freeze()
+    solves, x = (
+        (frozen.solve, torch.compile(frozen.solve, fullgraph=True, backend="aot_eager")),
+        normal(4, 6).requires_grad_(),
+    )
+    assert_close(*(torch.autograd.grad(solve(x).objective.sum(), x) for solve in solves))
+
+
 def test_it_moves_saves_and_loads_like_a_module():
     decoder, other = mlp(2, 9, 6), mlp(2, 9, 6, seed=1)
     frozen, x = tx.ManifoldProjection(decoder, anchors=normal(30, 2)).freeze(), normal(4, 6) / 5
@@ -55,6 +94,8 @@ def test_it_moves_saves_and_loads_like_a_module():
     frozen.load_state_dict(source.state_dict())
     assert torch.equal(frozen(x), source(x))
     assert_close(frozen.double()(x.double()), source(x).double(), atol=1e-3, rtol=0)
+    measured = tx.ManifoldProjection(decoder, operator=torch.eye(6)).freeze()
+    assert_close(measured(x).half(), measured.half()(x.half()), atol=2e-2, rtol=0)
     assert decoder[0].weight.dtype == torch.float32 and decoder[0].weight.requires_grad
     with pytest.raises(AttributeError, match="freeze it again"):
         frozen.prior = 1.0

@@ -80,6 +80,52 @@ def test_a_tensor_and_one_made_from_it_are_not_counted_twice():
     assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
+def test_tensors_that_only_some_rows_read_get_their_gradients():
+    experts, labels = [mlp(2, 5, seed=seed) for seed in range(3)], torch.tensor([0, 1, 2, 0])
+
+    def decoder(t, label):
+        return torch.stack([experts[int(which)](row) for row, which in zip(t, label, strict=True)])
+
+    result = tx.ManifoldProjection(decoder, 2).solve(x := normal(4, 5), context=labels)
+    weights, expected = (
+        [expert[0].weight for expert in experts],
+        (decoder(result.latents.detach(), labels) - x).square(),
+    )
+    assert_close(*(torch.autograd.grad(total.sum(), weights) for total in (result.objective, expected)))
+
+
+def test_a_loss_s_parameter_gets_its_gradient_under_an_operator_for_each_row():
+    gain = torch.tensor(2.0, requires_grad=True)
+    layer = tx.ManifoldProjection(mlp(2, 9), loss=lambda prediction, x: gain * (prediction - x) ** 2)
+    result = layer.solve(normal(3, 6), operator=normal(3, 6, 9))
+    assert_close(torch.autograd.grad(result.objective.sum(), gain)[0], result.objective.sum() / 2)
+
+
+@pytest.mark.parametrize("wrap", [torch.autograd.function.once_differentiable, torch.no_grad()])
+def test_a_backward_pass_that_autograd_cannot_follow_is_an_error(wrap):
+    class Double(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, t: 2 * t), staticmethod(wrap(lambda ctx, gradient: 2 * gradient))
+
+    layer, x = tx.ManifoldProjection(lambda t: torch.cat([Double.apply(t), t], dim=1), 1), normal(3, 2).requires_grad_()
+    layer.solve(x).distance.sum().backward()
+    with pytest.raises(RuntimeError, match="backward pass is not differentiable"):
+        layer(x).sum().backward()
+
+
+def test_a_loss_that_has_changed_before_the_backward_pass_is_an_error():
+    power, x = 2, normal(3, 5).requires_grad_()
+    objective = tx.ManifoldProjection(mlp(2, 5), loss=lambda p, x: (p - x) ** power).solve(x).objective
+    power = 4
+    with pytest.raises(RuntimeError, match="has changed between"):
+        objective.sum().backward()
+
+
+def test_a_module_without_weights_follows_x():
+    layer = tx.ManifoldProjection(nn.Tanh(), 3)
+    for dtype in (torch.float32, torch.float64):
+        assert layer(torch.zeros(3, dtype=dtype)).dtype == dtype
+
+
 def test_a_function_that_has_changed_before_the_backward_pass_is_an_error():
     gain, x = 1.0, normal(3, 2).requires_grad_()
     points = tx.ManifoldProjection(lambda t: torch.cat([t, gain * t], dim=1), 1)(x)

@@ -269,9 +269,13 @@ def test_too_few_observations_get_a_prior(path, how):
         {"operator": matrix} if how == "matrices" else {},
     )
     x = x.masked_fill(torch.arange(100) >= 10, math.nan) if how == "mask" else x @ matrix.T
-    chosen, none = (tx.ManifoldProjection(path(decoder), prior=p, **options).solve(x, **arguments) for p in (None, 0))
-    assert chosen.latents.norm(dim=1).max() < 10 < none.latents.norm(dim=1).max()
-    assert (chosen.points - clean).square().mean() < 0.7 * (none.points - clean).square().mean()
+    true_prior = 0.01 * (1 if how == "mask" else 100)  # The noise's variance in a cell, over the latents'.
+    results = [
+        tx.ManifoldProjection(path(decoder), prior=p, **options).solve(x, **arguments) for p in (None, true_prior, 0)
+    ]
+    chosen, true, none = ((result.points - clean).square().mean() for result in results)
+    assert results[0].latents.norm(dim=1).max() < 10 < results[2].latents.norm(dim=1).max()
+    assert chosen - true < (none - true) / 3
 
 
 def test_the_chosen_prior_spares_other_rows_and_exact_data(path):
@@ -282,6 +286,55 @@ def test_the_chosen_prior_spares_other_rows_and_exact_data(path):
     result = tx.ManifoldProjection(path(decoder)).solve(x)
     assert_close(result.points[:6], clean[:6], atol=1e-3, rtol=0)
     assert_close(result.objective[6:], result.distance[6:].square())
+
+
+@pytest.mark.parametrize("init", [False, True])
+def test_the_chosen_prior_spares_a_latent_that_is_far_but_determined(path, init):
+    decoder, latents = mlp(4, 8), 30 + normal(20, 4)
+    x = decoder(latents).detach() + 0.01 * normal(20, 8, seed=2)
+    x[:, 0] = math.nan
+    chosen, none = (tx.ManifoldProjection(path(decoder), prior=p)(x, init=latents if init else None) for p in (None, 0))
+    assert_close(chosen, none, atol=0.01, rtol=0)
+
+
+def test_a_few_weights_that_dwarf_the_rest_do_not_stop_the_solver(path):
+    decoder, deviations = mlp(6, 30, 784), torch.full((784,), 0.01).index_fill(0, torch.tensor([1, 2]), 3e-5)
+    clean, _ = near(decoder, 6, 6, noise=0)
+    x = clean + deviations * normal(6, 784, seed=3)
+    result = tx.ManifoldProjection(path(decoder)).solve(x, weight=deviations**-2)
+    assert (result.objective <= ((x - clean) / deviations).square().sum(1)).all()
+
+
+def test_poisson_counts_from_their_logarithms():
+    decoder = mlp(4, 30, 40)
+    decoder[2].bias.data += 4.6
+    logits, _ = near(decoder, 40, 4, noise=0)
+    counts, loss = torch.poisson(logits.exp()), nn.PoissonNLLLoss(reduction="none")
+    result = tx.ManifoldProjection(decoder, loss=loss).solve(counts)
+    assert (result.objective <= loss(logits, counts).sum(1) + 0.1).all()
+
+
+@pytest.mark.parametrize(
+    "loss", [nn.BCELoss(reduction="none"), lambda rate, x: -torch.distributions.Poisson(rate).log_prob(x).sum(1)]
+)
+def test_a_loss_that_validates_never_sees_a_cell_that_is_hidden_or_infinite(loss):
+    x, seen = (normal(3, 20) > 0).float(), normal(3, 20, seed=2) < 1
+    x[~seen], x[2, seen[2].nonzero()[0]] = -1, math.inf
+    result = tx.ManifoldProjection(mlp(2, 9, 20).append(nn.Sigmoid()), loss=loss, prior=0.1).solve(x, seen)
+    assert result.status.tolist() == [tx.Status.CONVERGED, tx.Status.CONVERGED, tx.Status.INVALID_INPUT]
+
+
+def test_a_row_s_l1_gradient_does_not_depend_on_its_batch(path):
+    decoder = mlp(2, 9, 15)
+    x = torch.cat([near(decoder, 1, 2, noise=0.003)[0], near(decoder, 4, 2, noise=0.3)[0]]).requires_grad_()
+    layer = tx.ManifoldProjection(path(decoder), loss="l1")
+    assert_close(*(torch.autograd.grad(layer(rows)[0].sum(), x) for rows in (x, x[:1])), atol=1e-2, rtol=0)
+
+
+def test_a_few_anchors_are_starts_with_a_context():
+    anchors, shift = 20 + normal(5, 8), normal(5, 8, seed=2)
+    layer = tx.ManifoldProjection(lambda t, c: (t - 20).tanh() + c, anchors=anchors)
+    assert layer.solve((anchors - 20).tanh() + shift, context=shift).distance.max() < 1e-3
 
 
 def test_gradients_hold_under_the_chosen_prior():
@@ -310,6 +363,8 @@ def test_gradients_hold_under_the_chosen_prior():
         ({"loss": "l3"}, {}, "got 'l3'"),
         ({"loss": functional.mse_loss}, {}, "reduction='none'"),
         ({"loss": lambda p, x: (p - x).abs().sum(1)}, {"weight": torch.rand(6)}, "one value for each cell"),
+        ({"loss": lambda p, x: torch.ones(7, 6) * (p - x) ** 2}, {}, r"any number of rows of shape \(6,\)"),
+        ({"loss": lambda p, x: torch.rand_like(x) * (p - x) ** 2}, {}, "it is random"),
         ({}, {"context": torch.zeros(5)}, r"batch dimensions of x, \(7, 6\), got \[\(5,\)\]"),
         ({}, {"context": [3]}, "context to hold tensors, got int"),
         ({}, {"context": torch.zeros(7)}, "takes 2 positional arguments"),

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from thesis_ext._ops import cuda
 from thesis_ext.projection.anchors import MAX_STARTS
-from thesis_ext.projection.decoder import Inspection, inspect_problem
+from thesis_ext.projection.decoder import Inspection, inspect_loss, inspect_problem
 from thesis_ext.projection.eval_view import HALF_DTYPES
+from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.options import spell
 from thesis_ext.projection.problem import Batch, Problem
 from thesis_ext.projection.settings import Settings
@@ -46,7 +47,19 @@ class Arguments(NamedTuple):
 
 
 def inspect_for(problem: Problem, settings: Settings, arguments: Arguments) -> Inspection:
-    """Inspect the problem for this call. A context leaves open where x's batch dimensions end, so each end is tried."""
+    """Inspect the problem for this call."""
+    inspection = _inspect_decoder(problem, settings, arguments)
+    if isinstance(problem.loss, CellLoss):
+        return inspection
+    with torch.no_grad():
+        batch = flatten(arguments, inspection, settings, None)[0]._replace(init=None, prior_mean=None, context=())
+        if not (rows := len(batch.targets)):
+            return inspection
+        return inspect_loss(inspection, batch.select(torch.arange(2, device=batch.targets.device) * (rows - 1)))
+
+
+def _inspect_decoder(problem: Problem, settings: Settings, arguments: Arguments) -> Inspection:
+    """A context leaves open where x's batch dimensions end, so each end is tried."""
     x, context = arguments.x, tuple(map(_usable, arguments.context))
     if not context:
         return inspect_problem(problem, settings, x)
@@ -121,7 +134,7 @@ def flatten(
     # The common case is no NaN and no infinity. A CUDA graph cannot look, and may be replayed on any data.
     complete = not cuda.is_capturing(x.device) and math.isfinite(targets.sum().item())
     if weight is not None:
-        weight = _checked_weight(_broadcast("weight", weight, leading, shape, like).flatten(1), targets)
+        weight = _checked_weight(_broadcast("weight", weight, leading, shape, like).reshape(-1, cells), targets)
     if operator is not None:
         operator = _broadcast("operator", operator, leading, operator.shape[-2:], like)
     if prior_mean is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from thesis_ext._ops import cuda
 from thesis_ext.projection.arguments import Arguments, empty_solution, flatten, unflatten
 from thesis_ext.projection.backends import Fused, without_autocast
-from thesis_ext.projection.decoder import Inspection
+from thesis_ext.projection.decoder import Inspection, rebind
 from thesis_ext.projection.eval_view import Opaque
 from thesis_ext.projection.gradients import attach_gradients
 from thesis_ext.projection.plan import Planner
@@ -106,11 +106,13 @@ def project(
         solution = empty_solution(batch, inspection)
     elif solution is None:
         # Autograd could not save a tensor that was made in inference mode, so then the snapshot's copy serves.
-        problem = planner.snapshot.problem if inspection.has_inference_tensors else inspection.problem
+        problem = (
+            rebind(inspection, planner.snapshot.tensors) if inspection.has_inference_tensors else inspection.problem
+        )
         with nullcontext() if in_kernels else torch.no_grad():
             solution = solve(plan, problem, batch)
     if plan.default_prior is not None and solution.prior is not None:
-        batch = batch._replace(prior=solution.prior, prior_mean=plan.default_prior.typical.mean)
+        batch = batch._replace(prior=solution.prior, prior_mean=plan.default_prior.mean(batch))
     result = solution
     if not in_kernels and torch.is_grad_enabled():
         result = attach_gradients(solution, planner, request, inspection, batch, identity)

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from thesis_ext.projection.eval_view import Opaque, Substituted
+from thesis_ext.projection.eval_view import Opaque, Substituted, names_in
 
 _DEPTH = 6
+_MOST_ITEMS = 1024  # A longer container is taken for a data set.
 
 
 def closure_tensors(*functions: object) -> list[Tensor]:
@@ -34,25 +35,22 @@ def _reach(value: Any, names: frozenset[str], seen: set[int], depth: int) -> Ite
         children = [replacement for _, replacement in value.pairs]
     elif isinstance(value, FunctionType):
         seen.add(id(value))
-        names = _names(value.__code__)
+        names = names_in(value.__code__)
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # The cell is still empty.
                 children.append(cell.cell_contents)
         children += [*(value.__defaults__ or ()), *map(value.__globals__.get, sorted(names))]
     elif isinstance(value, MethodType):
-        names = _names(value.__func__.__code__) if isinstance(value.__func__, FunctionType) else names
+        names = names_in(value.__func__.__code__) if isinstance(value.__func__, FunctionType) else names
         children = [value.__self__, value.__func__]
     elif isinstance(value, partial):
         children = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, list | tuple | dict):
-        children = [item for item in (value.values() if isinstance(value, dict) else value) if callable(item)]
+        children = list(value.values() if isinstance(value, dict) else value) if len(value) <= _MOST_ITEMS else []
     else:
+        if isinstance(call := getattr(type(value), "__call__", None), FunctionType):  # noqa: B004
+            names |= names_in(call.__code__)
         attributes = getattr(value, "__dict__", {})
         children = [attributes[name] for name in sorted(names) if name in attributes]
     for child in children:
         yield from _reach(child, names, seen, depth - 1)
-
-
-def _names(code: CodeType) -> frozenset[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(code.co_names).union(*inner)

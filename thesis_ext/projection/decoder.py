@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from thesis_ext._hooks import has_global_hooks, hooks_of
 from thesis_ext._ops import cuda
@@ -54,6 +54,7 @@ class Inspection(NamedTuple):
     forms: list[object]
     prediction_shape: tuple[int, ...]
     has_inference_tensors: bool
+    sample: Batch | None = None  # The rows on which a loss of the user's was tried.
 
     def still_describes(self, problem: Problem) -> bool:
         """Whether a new inspection would be the same, apart from the values. Asking is quicker than making one."""
@@ -68,26 +69,52 @@ def inspect_problem(
     """Run the functions, with the context of x's first and last rows. `batch_dims` matters only with a context."""
     view = EvalView()
     problem = original.map(view)
-    like = next((tensor for tensor in view.tensors or closure_tensors(*problem) if tensor.is_floating_point()), x)
+    weights = view.tensors or [tensor for tensor in closure_tensors(*problem) if isinstance(tensor, nn.Parameter)]
+    like = next((tensor for tensor in weights if tensor.is_floating_point()), x)
     dtype, dim = torch.float64 if like.dtype == torch.float64 else torch.float32, math.prod(problem.latent_shape)
     with torch.no_grad():
         latents = torch.arange(1, 2 * dim + 1, dtype=dtype, device=like.device).square().sin().view(2, dim)
-        if settings.bounds is not None and not cuda.is_capturing(
-            like.device
-        ):  # A graph cannot copy them from the host.
+        # A CUDA graph could not copy the bounds from the host, and has no use for the probe's values.
+        if settings.bounds is not None and not cuda.is_capturing(like.device):
             latents = latents.clamp(*latents.new_tensor(settings.bounds))
         probe = Probe(latents, tuple(_two_rows(tensor, batch_dims) for tensor in context))
         rows = math.prod(x.shape[:batch_dims]) if context else len(x) if x.dim() > 1 else 1
-        return _inspect(original, problem, view, probe, x, rows)
+        return _inspect(original, problem, view, probe, rows)
 
 
-def inspect_again(inspection: Inspection, x: Tensor) -> Inspection:
+def inspect_loss(inspection: Inspection, sample: Batch) -> Inspection:
+    """Add what a loss of the user's reads and does, on a `sample` of two rows."""
+    problem, swapped = inspection.problem, sample.select(torch.arange(1, -1, -1, device=sample.targets.device))
+    predictions = (
+        inspection.predictions if sample.operator is None else problem.measure(inspection.predictions, sample.operator)
+    )
+    try:
+        with Recorder() as recorder:
+            values = problem.misfit(predictions, sample)
+        again = problem.misfit(predictions.flip(0), swapped).flip(0)
+    except _DECODER_ERRORS as error:
+        raise ValueError(
+            f"expected the loss to accept any number of rows of shape {sample.shape}, but it raised "
+            f"{type(error).__name__}; give anything that has a row for each point as weight or context"
+        ) from error
+    if not agree(values, again, rounding=1e-4):
+        raise ValueError("expected the loss to give a row one value, but it is random or depends on the row's place")
+    known = [predictions, *(tensor for tensor in sample.tensors() if tensor is not None)]
+    tensors = _distinct([*inspection.tensors, *recorder.outside_tensors(known)])
+    return inspection._replace(tensors=tensors, signature=inspection.signature + recorder.signature(), sample=sample)
+
+
+def inspect_again(inspection: Inspection) -> Inspection:
     view = EvalView()
-    with torch.no_grad():
-        return _inspect(inspection.problem, inspection.problem.map(view), view, inspection.probe, x, rows=0)
+    again = _inspect(inspection.problem, inspection.problem.map(view), view, inspection.probe, rows=0)
+    return again if inspection.sample is None else inspect_loss(again, inspection.sample)
 
 
-def _inspect(original: Problem, problem: Problem, view: EvalView, probe: Probe, x: Tensor, rows: int) -> Inspection:
+def _distinct(tensors: list[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _inspect(original: Problem, problem: Problem, view: EvalView, probe: Probe, rows: int) -> Inspection:
     inputs = probe.latents.reshape(2, *problem.latent_shape).clone()
     try:
         with Recorder() as recorder:
@@ -106,13 +133,12 @@ def _inspect(original: Problem, problem: Problem, view: EvalView, probe: Probe, 
         operations = trace(recorder.calls[:decoder_calls], inputs, points)
     except NotFusedError as error:
         obstacle = str(error)
-    known = [inputs, *probe.context]
-    if not isinstance(problem.loss, CellLoss) and x.shape[x.dim() - predictions[0].dim() :] == predictions.shape[1:]:
-        known.append(_two_rows(x, x.dim() - predictions[0].dim()).reshape(2, -1).to(predictions))
-        with recorder:
-            problem.misfit(predictions, Batch(known[-1]))
-    tensors = list({id(tensor): tensor for tensor in (*view.tensors, *recorder.outside_tensors(known))}.values())
-    fingerprint = [] if probe.context else _fingerprint(original)
+    # A function may use a tensor only for some rows, so those that it names count too, if they need a gradient.
+    named = [
+        tensor for tensor in closure_tensors(problem.decoder, problem.operator, problem.loss) if tensor.requires_grad
+    ]
+    tensors = _distinct([*view.tensors, *recorder.outside_tensors([inputs, *probe.context]), *named])
+    fingerprint = _fingerprint(original) if view.tensors and not probe.context else []  # Else x decides the dtype.
     if not {*map(id, tensors)} <= {*map(id, fingerprint)}:  # The view has converted some.
         fingerprint = []
     shape, signature = tuple(points.shape[1:]), recorder.signature()

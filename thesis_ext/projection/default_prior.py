@@ -1,8 +1,8 @@
 """The prior of a row whose observations are too few to determine its latent.
 
-It is the Gaussian of the decoder's typical latents, against noise of a fixed share of the signal. Where the fit then
-shows the noise to be far smaller, the prior shrinks with it, so exact data are still fitted exactly. Strengths are
-rounded to powers of two: they are then constant nearby, and gradients need not pass through them.
+Such a row is first solved without one. If its latent then runs far beyond the decoder's typical ones, it is solved
+again under their Gaussian, and keeps that answer if it fits the observations about as well. Strengths are rounded to
+powers of two: they are then constant nearby, and gradients need not pass through them.
 """
 
 from typing import NamedTuple
@@ -10,13 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from thesis_ext._ops import cuda
 from thesis_ext.projection.backends import Backend
+from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.problem import Batch, Problem
 from thesis_ext.projection.survey import Typical
 
 _CELLS_PER_COORDINATE = 3  # A row needs this many observed cells for each latent coordinate after the first.
-_NOISE_SHARE = 0.1
+_NOISE_SHARE = 0.1  # The noise that the prior assumes, as a share of the signal's variance.
+_FAR = 2.0  # A latent has run away if its coordinates' root mean square is this many deviations.
+_SLACK = 10.0  # How far the noise may exceed what the first fit left, and the second fit's cost that noise.
 _SAMPLE = 8
 
 
@@ -36,26 +38,33 @@ class DefaultPrior(NamedTuple):
     typical: Typical
     predictions: Tensor | None  # For the typical latents, if they are the same for all rows.
 
-    def apply(self, problem: Problem, backend: Backend, batch: Batch) -> tuple[Batch, Tensor]:
-        """The batch with this prior on the rows that need it, and the noise that it assumes in each of their cells."""
-        rows, dim = len(batch.targets), len(self.typical.spread)
-        needy = torch.zeros_like(batch.targets[:, 0]).bool() | underdetermined(batch, dim, problem.operator is not None)
-        if cuda.is_capturing(needy.device):
-            noise = (_NOISE_SHARE * self._signal(problem, backend, batch)).where(needy, 0)
-        else:
-            noise, chosen = batch.targets.new_zeros(rows), needy.nonzero()[:, 0]
-            if len(chosen):
-                noise[chosen] = _NOISE_SHARE * self._signal(problem, backend, batch.select(chosen))
-        return batch._replace(prior=self.strengths(noise), prior_mean=self.typical.mean), noise
+    def mean(self, batch: Batch) -> Tensor:
+        """A single given start says better than the typical latents where the latent lies."""
+        return (
+            batch.init[:, 0].contiguous() if batch.init is not None and batch.init.shape[1] == 1 else self.typical.mean
+        )
 
-    def strengths(self, noise: Tensor) -> Tensor:
-        return (noise[:, None] / self.typical.spread.square()).log2().round().exp2()
+    def doubts(self, problem: Problem, batch: Batch, latents: Tensor) -> Tensor:
+        """(rows,): where the answer without a prior is under-determined, and shows it."""
+        dim = latents.shape[1]
+        far = self._deviation(batch, latents) > _FAR
+        return underdetermined(batch, dim, problem.operator is not None) & (far | (batch.observed().sum(1) <= dim))
 
-    def revise(self, noise: Tensor, misfit: Tensor, batch: Batch) -> Tensor:
-        """The noise that the fit leaves in the cells beyond those that the latent can absorb, if that is far less."""
-        spare = batch.observed().sum(1) - len(self.typical.spread)
-        seen = misfit.clamp(min=0) / spare
-        return seen.where((spare > 0) & (seen < noise / 4), noise)
+    def apply(self, problem: Problem, backend: Backend, batch: Batch, misfit: Tensor) -> tuple[Batch, Tensor]:
+        """The batch with the prior, and the most that a fit under it may cost, given the `misfit` without it."""
+        count = batch.observed().sum(1)
+        noise, spare = _NOISE_SHARE * self._signal(problem, backend, batch), count - len(self.typical.spread)
+        if isinstance(problem.loss, CellLoss):  # The cells that the latent cannot absorb show the noise.
+            noise = noise.minimum(_SLACK * misfit / spare).where(spare > 0, noise)
+        strengths = (noise[:, None] / self.typical.spread.square()).log2().round().exp2()
+        return batch._replace(prior=strengths, prior_mean=self.mean(batch)), misfit + _SLACK * count * noise
+
+    def holds(self, batch: Batch, latents: Tensor) -> Tensor:
+        """(rows,): False where the observations keep the latent far in spite of the prior, and so refute it."""
+        return self._deviation(batch, latents) <= 2 * _FAR
+
+    def _deviation(self, batch: Batch, latents: Tensor) -> Tensor:
+        return ((latents - self.mean(batch)) / self.typical.spread).square().mean(1).sqrt()
 
     def _signal(self, problem: Problem, backend: Backend, batch: Batch) -> Tensor:
         """How much more an observed cell of a typical point costs than that of their mean. For "l2", its variance."""

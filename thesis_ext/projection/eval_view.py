@@ -8,7 +8,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from types import MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class Opaque(nn.Module):
 class EvalView:
     """Makes views that compute what the originals would after `.eval()`, in at least float32, and share their tensors.
 
-    It follows modules, their bound methods, partials and containers; any other function is its own view. The originals
+    It follows modules, their bound methods, partials and containers; other functions only with `copy`. The originals
     are left as they are. Use it outside inference mode.
     """
 
@@ -48,6 +48,8 @@ class EvalView:
             return self._view_module(value, private)
         if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
             return MethodType(value.__func__, self(value.__self__, private))
+        if isinstance(value, FunctionType) and self._copy:
+            return self._copy_function(value)
         if type(value) is partial:
             return partial(self(value.func, private), *self(value.args, private), **self(value.keywords, private))
         if type(value) in (list, tuple, dict):
@@ -92,6 +94,26 @@ class EvalView:
         ]
         return view
 
+    def _copy_function(self, function: FunctionType) -> FunctionType:
+        """With the variables of its closure, and the modules and tensors among its globals, as they are now."""
+        used = names_in(function.__code__) & function.__globals__.keys()
+        named = {
+            name: self(value)
+            for name in sorted(used)
+            if isinstance(value := function.__globals__[name], Tensor | nn.Module)
+        }
+        if not (named or function.__closure__):
+            return function
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        twin = self._seen[id(function)] = FunctionType(
+            function.__code__, function.__globals__ | named, None, None, cells
+        )
+        twin.__defaults__, twin.__kwdefaults__ = self(function.__defaults__), self(function.__kwdefaults__)
+        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+            if original != CellType():  # It may still be empty.
+                cell.cell_contents = self(original.cell_contents)
+        return twin
+
     def _use_script(self, module: torch.jit.ScriptModule) -> nn.Module:
         if module.training and 'name="training"' in str(module.inlined_graph):
             raise ValueError("expected a TorchScript decoder in eval mode, got one in training mode; call .eval()")
@@ -99,6 +121,12 @@ class EvalView:
         self.modules.append(view)
         self.tensors += [*view.parameters(), *view.buffers()]
         return view
+
+
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that the code uses."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 class Substituted:

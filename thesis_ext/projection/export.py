@@ -57,13 +57,24 @@ def _fake_project(key: str, archive: Tensor, *inputs: Any) -> tuple[Tensor, ...]
     if torch.compiler.is_exporting():
         _exported[key, layer.archive.device] = layer
     x = arguments.x
-    with _disable_current_modes():  # Only running the decoder tells its shapes.
-        real = tree_map_only(Tensor, _zeros, arguments)
-        inspection = layer.planner_for(real)[0].snapshot.inspection
-        leading = x.shape[: x.dim() - len(target_shape(inspection, real))]
-    measured = inspection.problem.operator is not None or arguments.operator is not None
-    points = x.new_empty((*leading, *inspection.point_shape) if measured else x.shape)
-    new, latent = partial(x.new_empty, dtype=inspection.predictions.dtype), (*leading, *layer.latent_shape)
+    measured = layer.layer.operator is not None or arguments.operator is not None
+    try:
+        with _disable_current_modes():  # Only running the decoder tells its shapes.
+            real = tree_map_only(Tensor, _zeros, arguments)
+            inspection = layer.planner_for(real)[0].snapshot.inspection
+        batch_dims, point_shape = x.dim() - len(target_shape(inspection, real)), inspection.point_shape
+    except ValueError as error:
+        if not arguments.context:
+            raise
+        if measured or any(tensor.shape[:1] != real.x.shape[:1] for tensor in real.context):
+            raise ValueError(f"call the frozen layer once before compiling it, since on zeros: {error}") from error
+        batch_dims, point_shape = 1, ()  # The decoder refuses a context of zeros, so the usual layout is assumed.
+    leading = x.shape[:batch_dims]
+    points = x.new_empty((*leading, *point_shape) if measured else x.shape)
+    new, latent = (
+        partial(x.new_empty, dtype=torch.promote_types(x.dtype, torch.float32)),
+        (*leading, *layer.latent_shape),
+    )
     counts = [x.new_empty(leading, dtype=torch.int32) for _ in range(2)]
     return points, new(latent), new(leading), new(leading), *counts, new(latent)
 
@@ -88,8 +99,13 @@ def _project_backward(
         ]
         known = Solution._make([*wide[:2], *(tensor.reshape(rows) for tensor in rest), wide[2]])
         fields, _ = _find(key, archive).project(Arguments._make([*flat[:6], tuple(flat[6:])]), known)
-        pairs = [(field, seed) for field, seed in zip(fields, upstream, strict=False) if seed is not None]
+        # A compiler passes zeros for the results that are not used, which must not call for the implicit gradient.
+        pairs = [
+            (field, seed) for field, seed in zip(fields, upstream, strict=False) if seed is not None and seed.any()
+        ]
         leaves = [tensor for tensor, want in zip(flat, wanted, strict=True) if want]
+        if not pairs:
+            return [leaf.new_zeros(leaf.shape) for leaf in leaves]
         outputs, seeds = zip(*pairs, strict=True)
         return [g.contiguous() for g in torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)]
 

@@ -3,19 +3,20 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from thesis_ext.projection import export
 from thesis_ext.projection.archive import pack_archive
 from thesis_ext.projection.arguments import Arguments, inspect_for
 from thesis_ext.projection.call import Projector, full_precision, is_plain, project
 from thesis_ext.projection.closures import closure_tensors
-from thesis_ext.projection.decoder import MissingContextError, substitute
-from thesis_ext.projection.eval_view import EvalView
-from thesis_ext.projection.layer import ManifoldProjection
+from thesis_ext.projection.decoder import Inspection, substitute
+from thesis_ext.projection.eval_view import HALF_DTYPES, EvalView
+from thesis_ext.projection.layer import OPTIONS, ManifoldProjection
 from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.options import nested
 from thesis_ext.projection.plan import Planner
@@ -55,7 +56,8 @@ class FrozenProjection(Projector):
         with torch.inference_mode(False), torch.no_grad():
             view, self._outside = EvalView(copy=True), _Outside()
             decoder, shape, operator, loss = problem = layer.problem().map(view)
-            self._outside.add(closure_tensors(*problem), view.tensors)
+            # The modules behind methods and partials become submodules, so that they move and save with the layer.
+            self.owners = nn.ModuleList(owner for part in problem for owner in _owners(part))
             self.layer = ManifoldProjection(
                 decoder,
                 shape,
@@ -68,10 +70,14 @@ class FrozenProjection(Projector):
                 prior=nested(settings.prior, shape),
                 gradient=layer.gradient,
                 seed=settings.seed,
-            ).requires_grad_(False)
+            )
+            self._outside.add(closure_tensors(decoder, operator, loss), self._registered())
         self.latent_shape = shape
         self.register_load_state_dict_post_hook(_prepare_again)
         self._prepare()
+
+    def _registered(self) -> list[Tensor]:
+        return [*self.parameters(), *self.buffers()]
 
     def _prepare(self) -> None:
         """Build every plan that can be built without a context, or a sample of x for a loss of the user's."""
@@ -79,11 +85,14 @@ class FrozenProjection(Projector):
         self._settings = self.layer.settings()
         vars(self)["_layer"] = self.layer  # Looking up a submodule takes a microsecond.
         self._ready: tuple[Planner, Tensor | None] | None = None
-        like = torch.empty(0, device="cpu")
+        copies, inspection = [copy for _, copy in self._outside.pairs if copy.is_floating_point()], None
+        like = copies[0].new_empty(0) if copies else torch.empty(0, device="cpu")
         with torch.inference_mode(False), torch.no_grad():
             if isinstance(self.layer.problem().loss, CellLoss):
-                with suppress(MissingContextError):
-                    planner, _ = self._ready = self._make_planner(Arguments.of(like, *[None] * 6))
+                with suppress(ValueError, AttributeError):  # It needs a context; or else the first call will say why.
+                    inspection = self._inspect(Arguments.of(like, *[None] * 6))
+                if inspection is not None:
+                    planner, _ = self._ready = self._make_planner(inspection)
                     for request in planner.general_requests():
                         planner.plan(request)
             self._in_kernels = self._ready is not None and self._ready[0].fused is not None
@@ -91,21 +100,25 @@ class FrozenProjection(Projector):
         self.register_buffer("archive", archive, persistent=False)
         self._key = export.register(self)
 
-    def _make_planner(self, arguments: Arguments) -> tuple[Planner, Tensor | None]:
-        problem = self.layer.problem()
-        held = EvalView()
-        problem.map(held)
+    def _inspect(self, arguments: Arguments) -> Inspection:
+        problem = self.layer.problem().map(view := EvalView())
+        own = [*view.tensors, *(part for part in problem if isinstance(part, Tensor))]
         inspection = inspect_for(substitute(problem, self._outside.pairs), self._settings, arguments)
-        if self._outside.add(inspection.tensors, [*held.tensors, *self.layer.buffers()]):
+        if self._outside.add(inspection.tensors, own):
             inspection = inspect_for(substitute(problem, self._outside.pairs), self._settings, arguments)
+        return inspection
+
+    def _make_planner(self, inspection: Inspection) -> tuple[Planner, Tensor | None]:
         planner = Planner(Snapshot(inspection, self._settings, self.layer.anchors, copy=False), frozen=True)
         return planner, planner.prior[None] if self._settings.has_prior else None
 
     def planner_for(self, arguments: Arguments) -> tuple[Planner, Tensor | None]:
         """The planner for a call, and its prior."""
         x, context = arguments.x, arguments.context
-        if self._ready is not None and not context and self._ready[0].snapshot.tensors:
-            return self._ready
+        if self._ready is not None and not context:
+            space = self._ready[0].space  # A decoder without weights follows x's dtype and device.
+            if self._in_kernels or (x.dtype in (space.dtype, *HALF_DTYPES) and x.device == space.device):
+                return self._ready
         # Where the batch dimensions end follows from which sizes agree, and from all but the first of them.
         forms = [(t.dtype, t.device, t.dim(), t.shape[1:], t.shape[:1] == x.shape[:1]) for t in (x, *context)]
         key = (*forms, arguments.operator is None, x.shape if x.dim() == 1 else None)
@@ -113,7 +126,7 @@ class FrozenProjection(Projector):
             if len(self._planners) >= _MOST_PLANNERS:
                 self._planners.clear()
             with full_precision(x, differentiable=False):
-                found = self._planners[key] = self._make_planner(arguments)
+                found = self._planners[key] = self._make_planner(self._inspect(arguments))
         return found
 
     def _solve(self, arguments: Arguments) -> Projection:
@@ -133,24 +146,19 @@ class FrozenProjection(Projector):
             return project(planner, inspection, arguments, prior, identity, known)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in (
-            "decoder",
-            "loss",
-            "operator",
-            "solver",
-            "anchors",
-            "starts",
-            "bounds",
-            "prior",
-            "gradient",
-            "seed",
-        ):
+        if name in OPTIONS:
             raise AttributeError(f"a frozen layer's {name} cannot change; change the layer, and freeze it again")
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def places() -> list[int]:
+            return [tensor.data_ptr() for tensor in (*self._registered(), *(copy for _, copy in self._outside.pairs))]
+
+        before = places()
         super()._apply(fn, recurse)
-        self._prepare()
+        self._outside.pairs = [(original, EvalView()(fn(copy))) for original, copy in self._outside.pairs]
+        if places() != before:  # Otherwise the plans stay, since a CUDA graph may be reading them.
+            self._prepare()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,6 +167,13 @@ class FrozenProjection(Projector):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._prepare()
+
+
+def _owners(function: object) -> list[nn.Module]:
+    if isinstance(function, partial):
+        parts = (function.func, *function.args, *function.keywords.values())
+        return [module for part in parts for module in ([part] if isinstance(part, nn.Module) else _owners(part))]
+    return [owner] if isinstance(owner := getattr(function, "__self__", None), nn.Module) else []
 
 
 def _prepare_again(frozen: FrozenProjection, incompatible_keys: object) -> None:

@@ -1,7 +1,7 @@
 """Joining a solution to autograd. The mathematics is in implicit.py."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from thesis_ext.projection.backends import without_autocast
 from thesis_ext.projection.decoder import Inspection, agree, inspect_again, rebind
 from thesis_ext.projection.finishing import Answers, Minima, finish
 from thesis_ext.projection.hessian import DIRECT_LIMIT
-from thesis_ext.projection.implicit import Block, Upstream, add, is_stationary, pull_back
+from thesis_ext.projection.implicit import Block, Upstream, add, check_twice_differentiable, is_stationary, pull_back
 from thesis_ext.projection.losses import L1
 from thesis_ext.projection.plan import Planner, Request
 from thesis_ext.projection.problem import Batch, Problem
@@ -120,24 +120,31 @@ def _backward(
     if not len(rows) or all(gradient is None for gradient in upstream):
         return [*totals.for_batch, *totals.for_sources]
 
-    problem, leaves, owners = _problem_as_it_was(record, batch)
-    answers, implicit = Answers(*(tensor[rows] for tensor in answers)), not is_stationary(problem, batch, upstream)
-    everywhere = torch.ones_like(rows, dtype=torch.bool)
-    minima = Minima(problem, 1.0, answers.latents, everywhere, everywhere)
+    problem, leaves, owners = _problem_as_it_was(record)
+    implicit, everywhere = not is_stationary(problem, batch, upstream), torch.ones_like(rows, dtype=torch.bool)
+    groups: Iterable[Minima] = [Minima(rows, problem, 1.0, answers.latents[rows], everywhere, everywhere)]
     if implicit or problem.loss == L1():
-        solved = batch if len(rows) == len(batch.targets) else batch.select(rows)
-        minima = finish(planner, record.request, problem, solved, answers)
+        groups = finish(planner, record.request, problem, batch, rows, answers)
+    if implicit and not record.inspection.fingerprint:
+        check_twice_differentiable(problem, record.inspection.probe)
 
-    layers, trusted = None if record.request.own_operator else planner.layers, minima.returned.clone()
-    size = _block_rows(planner, batch, layers is not None)
-    for block in (slice(first, first + size) for first in range(0, len(rows), size)):
-        part, inputs = totals.select(rows[block])
-        arriving = Upstream(*(None if gradient is None else gradient[rows[block]] for gradient in upstream))
-        at = minima.latents[block], minima.reached[block], planner.space.bounds
-        found, solvable = pull_back(Block(minima.problem, minima.gain, layers, part, *at), arriving, inputs + leaves)
-        totals.add(rows[block], found, owners)
-        trusted[block] &= solvable
-    if implicit and (doubtful := int((~trusted).sum())):
+    layers, doubtful = None if record.request.own_operator else planner.layers, 0
+    size, known_graph = (
+        _block_rows(planner, batch, layers is not None),
+        bool(planner.frozen or record.inspection.fingerprint),
+    )
+    for minima in groups:
+        for block in (slice(first, first + size) for first in range(0, len(minima.rows), size)):
+            chosen, at = minima.rows[block], (minima.latents[block], minima.reached[block], planner.space.bounds)
+            part, inputs = totals.select(chosen)
+            arriving = Upstream(*(None if gradient is None else gradient[chosen] for gradient in upstream))
+            found, solvable = pull_back(
+                Block(minima.problem, minima.gain, layers, part, *at), arriving, inputs + leaves, not known_graph
+            )
+            _check_counted_once(leaves, found[len(inputs) :], len(totals.for_sources))
+            totals.add(chosen, found, owners)
+            doubtful += int((~(minima.returned[block] & solvable)).sum()) if implicit else 0
+    if doubtful:
         warnings.warn(
             f"{doubtful:,} of {len(rows):,} projected points are not at a minimum with a usable Hessian. Each got the "
             "implicit gradient at the minimum that the solver reaches from it, or none if there is no such. Give the "
@@ -148,7 +155,7 @@ def _backward(
     return [*totals.for_batch, *totals.for_sources]
 
 
-def _problem_as_it_was(record: _Record, batch: Batch) -> tuple[Problem, list[Tensor], list[int]]:
+def _problem_as_it_was(record: _Record) -> tuple[Problem, list[Tensor], list[int]]:
     """The problem on the snapshot, the tensors to differentiate it by, and the source that each one stands for."""
     planner, inspection = record.planner, record.inspection
     if planner.frozen:
@@ -160,16 +167,27 @@ def _problem_as_it_was(record: _Record, batch: Batch) -> tuple[Problem, list[Ten
     if inspection.fingerprint:
         return rebind(inspection, copies), leaves, owners
     # A closure's variables may have been bound to other tensors since, as in a loop.
-    now = inspect_again(inspection, batch.targets.reshape(-1, *batch.shape))
-    problem = rebind(now, copies) if [t.shape for t in now.tensors] == [t.shape for t in copies] else None
+    now = inspect_again(inspection)
+    alike = now.signature == inspection.signature and [t.shape for t in now.tensors] == [t.shape for t in copies]
+    problem = rebind(now, copies) if alike else None
     if problem is None or not agree(now.probe.predict(problem), inspection.predictions, rounding=1e-5):
-        raise RuntimeError("the decoder or the operator has changed between the projection and its backward pass")
+        raise RuntimeError("the decoder, operator or loss has changed between the projection and its backward pass")
     # TorchScript and custom autograd functions reach the original, whatever was put in its place.
     for owner, original in enumerate(t for t, source in zip(now.tensors, record.is_source, strict=True) if source):
         if original.requires_grad:
             leaves.append(original)
             owners.append(owner)
     return problem, leaves, owners
+
+
+def _check_counted_once(leaves: list[Tensor], gradients: Sequence[Tensor | None], copies: int) -> None:
+    """The gradient for an original that was computed from another original would also reach that one."""
+    reached = [leaf for leaf, gradient in zip(leaves[copies:], gradients[copies:], strict=True) if gradient is not None]
+    if len(reached) > 1 and not all(tensor.is_leaf for tensor in reached):
+        raise RuntimeError(
+            "a custom autograd function in the decoder reads a computed tensor through a closure, whose gradient "
+            "cannot be told from that of its inputs; make it an attribute of a module, or compute it inside the decoder"
+        )
 
 
 def _block_rows(planner: Planner, batch: Batch, has_layers: bool) -> int:

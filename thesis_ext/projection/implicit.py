@@ -5,15 +5,19 @@ has the total derivative ∂L − wᵀ ∂∇F with H w = ∂L/∂t (the implici
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thesis_ext._ops.mlp import Dense
 from thesis_ext.projection import hessian
+from thesis_ext.projection.decoder import Probe
 from thesis_ext.projection.losses import L2, CellLoss
 from thesis_ext.projection.problem import Batch, Problem
+
+_NEEDS_SECOND = "the implicit gradient needs the decoder's second derivatives, but "
+_REMEDY = "; differentiate `distance` or `objective` instead, or use gradient='identity'"
 
 
 class Upstream(NamedTuple):
@@ -47,7 +51,9 @@ def is_stationary(problem: Problem, batch: Batch, upstream: Upstream) -> bool:
     return upstream.points is None and upstream.latents is None and (upstream.distance is None or minimises_distance)
 
 
-def pull_back(block: Block, upstream: Upstream, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], Tensor]:
+def pull_back(
+    block: Block, upstream: Upstream, inputs: Sequence[Tensor], check_inputs: bool
+) -> tuple[Sequence[Tensor | None], Tensor]:
     """The gradients for `inputs`, and for each row whether its Hessian could be solved."""
     problem, batch = block.problem, block.batch
     implicit, solvable = not is_stationary(problem, batch, upstream), block.reached
@@ -56,6 +62,8 @@ def pull_back(block: Block, upstream: Upstream, inputs: Sequence[Tensor]) -> tup
         points = problem.decode(latents, batch.context)
         predictions = problem.measure(points, batch.operator)
         objective = block.gain * problem.misfit(predictions, batch) + batch.penalty(latents)
+        if check_inputs:
+            _check_nothing_else_is_read(objective, [latents, *inputs])
         distance = None if upstream.distance is None else batch.residuals(predictions).norm(dim=1)
         results = zip((points.reshape(len(latents), -1), latents, distance), upstream, strict=False)
         pairs = [(result, seed) for result, seed in results if result is not None and seed is not None]
@@ -74,6 +82,42 @@ def pull_back(block: Block, upstream: Upstream, inputs: Sequence[Tensor]) -> tup
     return _grad([result for result, _ in pairs], inputs, [seed for _, seed in pairs], last=True), solvable
 
 
+def _check_nothing_else_is_read(result: Tensor, inputs: Sequence[Tensor]) -> None:
+    known = {torch.autograd.graph.get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad}
+    nodes: list[Any] = [result.grad_fn]
+    for node in nodes:
+        if node is None or node in known:
+            continue
+        known.add(node)
+        if not node.next_functions:
+            raise RuntimeError(
+                f"the decoder reads a tensor of shape {tuple(node.variable.shape)} that requires a gradient "
+                "only for some rows, and the layer cannot find it; make it a parameter of a module"
+            )
+        nodes += [parent for parent, _ in node.next_functions]
+
+
+def check_twice_differentiable(problem: Problem, probe: Probe) -> None:
+    """A backward pass that autograd cannot follow, as through NumPy, would give a wrong Hessian without an error.
+
+    vᵀJᵀs is linear in s, so its gradient for s, times s, must be itself.
+    """
+    with torch.enable_grad():
+        latents = probe.latents.detach().requires_grad_()
+        predictions = probe._replace(latents=latents).predict(problem)
+        seed = torch.ones_like(predictions).flatten().cumsum(0).sin().view(predictions.shape).requires_grad_()
+        (pulled,) = _grad([predictions], [latents], [seed], create_graph=True)
+    try:
+        terms = _grad([pulled], [seed], [pulled.detach()])[0] * seed
+    except RuntimeError as error:
+        if "once_differentiable" not in str(error):
+            raise
+        terms = torch.zeros_like(seed)
+    expected = pulled.square().sum()
+    if (terms.sum() - expected).abs() > 1e-2 * (terms.abs().sum() + expected):
+        raise RuntimeError(f"{_NEEDS_SECOND}its backward pass is not differentiable{_REMEDY}")
+
+
 def _grad(
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
@@ -90,10 +134,7 @@ def _grad(
     except RuntimeError as error:
         if "not implemented" not in str(error):
             raise
-        raise RuntimeError(
-            f"the implicit gradient needs the decoder's second derivatives, but {error}; "
-            "differentiate `distance` or `objective` instead, or use gradient='identity'"
-        ) from error
+        raise RuntimeError(f"{_NEEDS_SECOND}{error}{_REMEDY}") from error
 
 
 def _solve(block: Block, latents: Tensor, predictions: Tensor, slope: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

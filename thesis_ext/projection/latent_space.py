@@ -99,7 +99,10 @@ def _climb_to(top: int, decode: Decode, space: LatentSpace, axes: Tensor) -> Sca
     saturated = max([bent, *(radius for radius, _, growth in table if growth > 1.4)])
     if saturated < 64 * bent:
         return Scale(axes, 0.6 * saturated, 1.8 * saturated)
-    return Scale(axes, 2 * bent, 32 * bent)
+    keeps_growing = all(
+        growth > 1.4 for *_, growth in table[-4:]
+    )  # As a ReLU network does, and a periodic one does not.
+    return Scale(axes, 2 * bent, (128 if keeps_growing else 32) * bent)
 
 
 def sample_latents(space: LatentSpace, scale: Scale, count: int) -> Tensor:
@@ -117,7 +120,10 @@ def sample_latents(space: LatentSpace, scale: Scale, count: int) -> Tensor:
         half = (torch.arange(count, device=space.device) % 8 >= 4)[:, None]
         inside = by_ratio.where(half & (lower > 0) & by_ratio.isfinite(), inside)
         fourth = (torch.arange(count, device=space.device) % 4 == 3)[:, None]
-        latents = inside.where(inside.isfinite() & (fourth | (latents != space.confine(latents))), latents)
+        far_from_zero = (lower > 0) | (upper < 0)  # The scale was then found from a corner, and tells little.
+        latents = inside.where(
+            inside.isfinite() & (fourth | far_from_zero | (latents != space.confine(latents))), latents
+        )
     return space.confine(latents)
 
 

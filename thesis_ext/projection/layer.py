@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from thesis_ext.projection.frozen import FrozenProjection
 
 _DEFAULTS = {"loss": "l2", "starts": None, "bounds": None, "prior": None, "gradient": "implicit", "seed": 0}
+OPTIONS = ("decoder", "operator", "solver", "anchors", *_DEFAULTS)
 
 
 class ManifoldProjection(Projector):
@@ -158,6 +159,8 @@ class ManifoldProjection(Projector):
         if planner is not None and cuda.is_gpu(planner.space.device):
             cuda.runtime.finish_all(planner.space.device)  # Another stream may still be reading what is about to go.
         with torch.no_grad():
+            if anchors is not None:
+                options.check_anchors(anchors, self.latent_shape)
             return Planner(Snapshot(inspection, settings, anchors))
 
     def _forget(self) -> None:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from thesis_ext._checks import non_negative, whole_number
 from thesis_ext.projection.eval_view import EvalView
+from thesis_ext.projection.recording import leaves
 from thesis_ext.projection.settings import Bounds
 
 MAX_LATENT_SIZE = 2**24
@@ -68,16 +69,16 @@ def _first_linear(decoder: Callable[..., Tensor], latents: Tensor) -> Sequence[T
 
 def checked_anchors(anchors: Tensor, latent_shape: tuple[int, ...]) -> Tensor:
     """A copy of the anchors, so that later changes to the original do not reach the layer."""
-    check_anchor_shape(anchors, latent_shape)
-    if not anchors.isfinite().all():
-        raise ValueError("expected finite anchors, got NaN or infinity")
+    check_anchors(anchors, latent_shape)
     with torch.inference_mode(False):
         return anchors.detach().to(torch.promote_types(anchors.dtype, torch.float32), copy=True).contiguous()
 
 
-def check_anchor_shape(anchors: Tensor, latent_shape: tuple[int, ...]) -> None:
+def check_anchors(anchors: Tensor, latent_shape: tuple[int, ...]) -> None:
     if anchors.dim() == 0 or anchors.shape[1:] != latent_shape or len(anchors) == 0:
         raise ValueError(f"expected anchors of shape {spell('count', *latent_shape)}, got {tuple(anchors.shape)}")
+    if not anchors.isfinite().all():
+        raise ValueError("expected finite anchors, got NaN or infinity")
 
 
 def flat_bounds(bounds: Any, latent_shape: tuple[int, ...]) -> Bounds:
@@ -99,6 +100,8 @@ def flat_bounds(bounds: Any, latent_shape: tuple[int, ...]) -> Bounds:
 def flat_prior(prior: Any, latent_shape: tuple[int, ...]) -> float | tuple[float, ...] | None:
     if prior is None or isinstance(prior, Real | str):
         return None if prior is None else non_negative("prior", prior)
+    if isinstance(prior, Sequence) and any(isinstance(item, Tensor) and item.requires_grad for item in leaves(prior)):
+        raise ValueError("expected a prior that requires a gradient as one tensor, got a list; use torch.stack")
     try:
         strengths = _flat(prior, latent_shape)
     except (TypeError, ValueError, RuntimeError) as error:

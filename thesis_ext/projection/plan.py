@@ -21,7 +21,7 @@ from thesis_ext.projection.losses import L1, L2, CellLoss
 from thesis_ext.projection.problem import Batch
 from thesis_ext.projection.program import Operation, as_matrix, dense_layers
 from thesis_ext.projection.snapshot import Snapshot
-from thesis_ext.projection.solvers import AdamSolver, QuasiNewtonSolver, Solver
+from thesis_ext.projection.solvers import AdamSolver, Solver
 from thesis_ext.projection.starts import NearestAnchors, Starts
 from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anchors, typical_draw
 
@@ -35,6 +35,9 @@ _TIGHTEST = 1e-6  # and the tolerance that float32 can still reach.
 _ROUGH_TOLERANCE = 2e-4  # L1's kinks stop the solver early, and a user's loss may have kinks or a large offset.
 _NUDGE = 0.01  # In units of the latents' spread. At the very centre a decoder may be singular, or symmetric.
 _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a large one, the centre does better.
+_NEARLY_SINGULAR = 3e-3  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
+_THOROUGH_STARTS = 4  # so this many run to their end.
+_UNEVEN = 300  # A row's largest weight over their geometric mean.
 _SURVEY_ROWS = 200  # About how many latents are decoded to find their scale.
 _ROWS_SAVED = 10  # About how many decoded latents a preconditioner saves each row.
 NOT_WARM = (
@@ -52,6 +55,7 @@ class Request(NamedTuple):
     weighted: bool = False
     incomplete: bool = False
     underdetermined: bool = False  # Some row may need the default prior.
+    uneven: bool = False  # Some weights may dwarf the rest, which the preconditioner does not know.
     few_rows: bool = False  # Too few to repay a survey of a decoder that needs autograd.
 
 
@@ -103,8 +107,11 @@ class Planner:
             needy = cuda.is_capturing(needy.device) or bool(needy.any())
         cheap = self.frozen or self.fused_for(own_operator) is not None
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
+        uneven = batch.weight is not None and (cuda.is_capturing(batch.weight.device) or _is_uneven(batch.weight))
         weighted, has_mean = batch.weight is not None, batch.prior_mean is not None
-        return Request(batch.init is not None, own_operator, has_mean, weighted, not batch.complete, needy, few_rows)
+        return Request(
+            batch.init is not None, own_operator, has_mean, weighted, not batch.complete, needy, uneven, few_rows
+        )
 
     def plan(self, request: Request, solver: Solver | None = None) -> Plan:
         """The plan for the layer's own solver, or for another."""
@@ -117,7 +124,9 @@ class Planner:
                 self._plans[key] = self._choose(request, solver or self.settings.solver)
                 if solver is None and self.fused is not None and self.fused.model.on_gpu and not request.own_operator:
                     # A graph may be replayed on any data, so this leaves the layer warm enough for one.
-                    general = request._replace(incomplete=True, underdetermined=self.settings.chooses_prior)
+                    general = request._replace(
+                        incomplete=True, underdetermined=self.settings.chooses_prior, uneven=request.weighted
+                    )
                     self._plans.setdefault(general, self._choose(general, self.settings.solver))
             if cuda.is_gpu(self.space.device):
                 cuda.runtime.finish(self.space.device)  # The next call may come on another stream.
@@ -127,7 +136,8 @@ class Planner:
         """Those of a CUDA graph, which must suit any data. Any other plan is made from their parts."""
         choices = itertools.product((False, True), {False, self.settings.has_prior}, (False, True))
         return [
-            Request(init, False, mean, weighted, True, self.settings.chooses_prior) for init, mean, weighted in choices
+            Request(init, False, mean, weighted, True, self.settings.chooses_prior, weighted)
+            for init, mean, weighted in choices
         ]
 
     def repacked(self, plan: Plan, inspection: Inspection) -> Plan:
@@ -157,67 +167,73 @@ class Planner:
     def _choose(
         self, request: Request, solver: Solver, gains: Tensor | None = None, survey: Survey | None = None
     ) -> Plan:
-        """Every heuristic is chosen here. docs/architecture.md says what each one gains."""
-        fused = self.fused_for(request.own_operator)
-        backend: Backend = fused or self.autograd
+        """With `gains`, the plan of the balanced detour. docs/architecture.md says what each choice gains."""
         survey = survey or (None if self.has_context else self._survey)
-        searches = not (request.init or request.own_operator) and survey is not None
-        free_choice = isinstance(solver, QuasiNewtonSolver) and not request.init and self.settings.starts is None
-        starts = self._starts(request, solver, survey if searches else None, gains)
-        race = 0
-        if free_choice and starts.per_row > 1:
-            race = 3 if self.space.dim < _SPARSE_FROM_DIM else 1
+        # Anchors are decoded once for all rows, so they cannot serve rows with their own context or operator.
+        searched = None if request.init or request.own_operator else survey
+        count, race = self._count_starts(request, solver, searched)
+        starts = self._starts(request, solver, searched, count, gains)
+        balanced = self._balanced(request, solver, searched) if searched and gains is None else None
+        method = self._method(solver, survey if searched or not request.few_rows else None, request.uneven)
 
-        balanced = None
-        may_balance = searches and isinstance(solver, QuasiNewtonSolver) and self.settings.starts != 1
-        if survey and may_balance and gains is None and not request.weighted and self._loss == L2() and survey.balanced:
-            inner = self._choose(request._replace(underdetermined=False), solver, *survey.balanced)
-            balanced, race = (survey.balanced[0].square()[None], inner), 0
-
-        worthwhile = searches or not request.few_rows
-        method = self._method(solver, survey if worthwhile else None)
-        quantizes = (
-            fused and not request.init and not balanced and method.fields.get("tolerance", 0) >= _QUANTIZED_TOLERANCE
-        )
+        fused = self.fused_for(request.own_operator)
+        if fused and not (request.init or balanced) and method.fields.get("tolerance", 0) >= _QUANTIZED_TOLERANCE:
+            fused = fused._replace(approximation=self._quantized)
+        backend: Backend = fused or self.autograd
         default_prior = None
         if request.underdetermined:
             shared = survey.typical_predictions if survey and not request.own_operator else None
             default_prior = DefaultPrior(self._typical, shared)
-        approximate = bool(quantizes and self._quantized)
-        backend = fused._replace(approximation=self._quantized) if fused and approximate else backend
-        return Plan(
-            backend, method, starts, race, approximate, balanced, default_prior, backend.chunk_jobs(method, self.cells)
-        )
+        approximate, jobs = bool(fused and fused.approximation), backend.chunk_jobs(method, self.cells)
+        return Plan(backend, method, starts, 0 if balanced else race, approximate, balanced, default_prior, jobs)
 
-    def _starts(self, request: Request, solver: Solver, survey: Survey | None, gains: Tensor | None) -> Starts:
-        """`survey` is None if anchors cannot be decoded once for all rows."""
-        if request.init:
-            return Starts(0)
-        dim, wanted, anchors = self.space.dim, self.settings.starts, self.snapshot.anchors
-        is_adam, at_mean = isinstance(solver, AdamSolver), request.prior_mean
-        if is_adam and anchors is None:
-            count = wanted or 1
+    def _count_starts(self, request: Request, solver: Solver, searched: Survey | None) -> tuple[int, int]:
+        """How many starts a row gets, and after how many evaluations only the best goes on; 0 if all run to the end."""
+        dim, anchors = self.space.dim, self.snapshot.anchors
+        if request.init or self.settings.starts or isinstance(solver, AdamSolver):
+            return 0 if request.init else self.settings.starts or 1, 0
+        if searched is None:
+            count = _RACED_STARTS if dim < _GUESS_FROM_DIM or anchors is not None else 1
+        elif anchors is not None:
+            count = 1 + request.prior_mean
+        elif dim < min(self.cells, MOST_PRECONDITIONED) and searched.reliability < _NEARLY_SINGULAR:
+            return _THOROUGH_STARTS + request.prior_mean, 0
+        else:
+            count = 1 + (dim < _SPARSE_FROM_DIM) + (dim >= _GUESS_FROM_DIM) + request.prior_mean
+        # Under a loss of the user's, x need not be in the predictions' units, so the mean latent races too.
+        count += searched is not None and not isinstance(self._loss, CellLoss)
+        return count, 0 if count == 1 else 3 if dim < _SPARSE_FROM_DIM else 1
+
+    def _starts(
+        self, request: Request, solver: Solver, searched: Survey | None, count: int, gains: Tensor | None
+    ) -> Starts:
+        bare, at_mean = self.snapshot.anchors is None, request.prior_mean
+        if count <= at_mean:
+            return Starts(count, at_prior_mean=at_mean)
+        if bare and isinstance(solver, AdamSolver):
             return Starts(count, None, self.space.normal(count, self.space.generator())[at_mean:], at_mean)
-        if survey is None:
-            count = wanted or (1 if is_adam or dim >= _GUESS_FROM_DIM else _RACED_STARTS)
+        if searched is None:
             return Starts(count, None, self._spread_out(count)[at_mean:], at_mean)
-
-        bare = anchors is None
-        count = wanted or (1 if is_adam else 1 + at_mean + bare * ((dim < _SPARSE_FROM_DIM) + (dim >= _GUESS_FROM_DIM)))
-        if count == at_mean:
-            return Starts(count, at_prior_mean=True)
-        guess = bare and count - at_mean > 1 and dim >= _GUESS_FROM_DIM
-        groups = count - at_mean - guess
+        at_centre = count - at_mean > 1 and not isinstance(self._loss, CellLoss)
+        guess = bare and count - at_mean - at_centre > 1 and self.space.dim >= _GUESS_FROM_DIM
+        groups = count - at_mean - at_centre - guess
         nearest = NearestAnchors(
-            survey.complete_search(groups, guess) if guess or not request.weighted else None,
-            survey.weighted_search(groups) if request.weighted or request.incomplete else None,
-            survey.decode,
+            searched.complete_search(groups, guess) if guess or not request.weighted else None,
+            searched.weighted_search(groups) if request.weighted or request.incomplete else None,
+            searched.decode,
             gains,
-            None if self._loss == L2() else _range(survey.typical_predictions),
+            None if self._loss == L2() else _range(searched.typical_predictions),
         )
-        # Under a loss of the user's, x need not be in the predictions' units, and its nearest anchor may be far.
-        doubtful = not (wanted or is_adam or isinstance(self._loss, CellLoss))
-        return Starts(count + doubtful, nearest, self._typical.mean if doubtful else None, at_mean)
+        return Starts(count, nearest, self._spread_out(1) if at_centre else None, at_mean)
+
+    def _balanced(self, request: Request, solver: Solver, survey: Survey) -> "tuple[Tensor, Plan] | None":
+        """Where a few cells dwarf the rest, they choose the anchor and leave the solver in a narrow, winding valley."""
+        if isinstance(solver, AdamSolver) or self.settings.starts == 1 or request.weighted or self._loss != L2():
+            return None
+        if survey.balanced is None:
+            return None
+        gains, evened = survey.balanced
+        return gains.square()[None], self._choose(request._replace(underdetermined=False), solver, gains, evened)
 
     def _spread_out(self, count: int) -> Tensor:
         """The mean latent, and then typical ones."""
@@ -226,7 +242,7 @@ class Planner:
         given = [] if self.snapshot.anchors is None else [shuffled(self.space, self.snapshot.anchors, count)]
         return torch.cat([mean + _NUDGE * offsets[:1], *given, mean + offsets[1:]])[:count]
 
-    def _method(self, solver: Solver, survey: Survey | None) -> Method:
+    def _method(self, solver: Solver, survey: Survey | None, uneven: bool) -> Method:
         space, known_loss = self.space, isinstance(self._loss, CellLoss)
         where = space.dim, space.dtype, space.device
         make = partial(Method, bounds=space.bounds, non_negative=known_loss)
@@ -241,6 +257,8 @@ class Planner:
             table = given.spread.square().diag()
         if solver.tol is None and (not known_loss or self._loss == L1()):
             tolerance = min(tolerance, _ROUGH_TOLERANCE)
+        if solver.tol is None and uneven:
+            tolerance = min(tolerance, _TIGHTEST)
         return make("quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, table=table)
 
     @property
@@ -277,6 +295,11 @@ def find_obstacle(inspection: Inspection, layers: Sequence[Dense] | None) -> str
         return inspection.obstacle
     dtype = inspection.predictions.dtype
     return mlp_ops.obstacle("search", layers) if dtype == torch.float32 else f"it is in {dtype}"
+
+
+def _is_uneven(weight: Tensor) -> bool:
+    logs = weight.log().where(weight > 0, torch.nan)
+    return bool((weight.amax(1) > _UNEVEN * logs.nanmean(1).exp()).any())
 
 
 def _range(sample: Tensor) -> tuple[Tensor, Tensor]:

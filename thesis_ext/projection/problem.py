@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thesis_ext.projection.losses import CellLoss, Loss
 
-# What a user's loss sees in the unobserved cells of both its arguments: as good as zero, but it has a logarithm.
+# The prediction that a user's loss sees in an unobserved cell, where x is 0: as good as zero, but it has a logarithm.
 HIDDEN = 1e-12
 
 
@@ -111,9 +111,9 @@ class Problem(NamedTuple):
         if isinstance(self.loss, CellLoss):
             return batch.weigh(self.loss.value(batch.residuals(predictions))).sum(1)
         targets = batch.targets.reshape(predictions.shape)
-        hidden = None if batch.complete else targets.isnan()
+        hidden = None if batch.complete else ~targets.isfinite()
         if hidden is not None:
-            predictions, targets = predictions.masked_fill(hidden, HIDDEN), targets.masked_fill(hidden, HIDDEN)
+            predictions, targets = predictions.masked_fill(hidden, HIDDEN), targets.masked_fill(hidden, 0)
         values = self.loss(predictions, targets)
         if isinstance(values, Tensor) and values.shape == targets.shape:
             cells = values if hidden is None else values.masked_fill(hidden, 0)

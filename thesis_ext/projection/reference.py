@@ -119,8 +119,12 @@ class QuasiNewtonReference:
         return (2 * self.eps * self.sensitivity) ** 2 / (self.value or 1.0)
 
     def _enough(self) -> float:
-        tight = self.tolerance * min(1.0, (10 * self.value / (self.sensitivity or math.nan)) ** 2)
-        return 2 * (max(tight, min(self.tolerance, 1e-6)) * self.value + self._floor())
+        misfit = 10 * self._size() / (self.sensitivity or math.nan)
+        tight = self.tolerance * min(1.0, misfit**2, 30 * self.value / self.first_value)
+        return 2 * (max(tight, min(self.tolerance, 1e-6)) * self._size() + self._floor())
+
+    def _size(self) -> float:
+        return min(self.value, self.sensitivity)
 
     def _free(self) -> Tensor:
         pushed_down, pushed_up = self.gradient >= 0, self.gradient <= 0
@@ -145,7 +149,8 @@ class QuasiNewtonReference:
         resolved = abs(value - self.value) > 4 * self.eps * (self.value + self.sensitivity)
         change = value - self.value if resolved else curvature / 2 - predicted
         accepted, convex = change < -1e-4 * predicted and value <= self.first_value, curvature > 0.05 * predicted
-        if convex and change < max(4 * predicted, 0.03 * self.value):
+        overshot = change >= max(4 * predicted, 0.03 * self._size())
+        if convex and not overshot:
             self.scale = curvature / float(y @ self.preconditioner @ y)
             self.pairs = [*self.pairs, (s, y)][-min(2 * len(s), 16) :]
         self.least = 4 * predicted if accepted and not convex else 0.0
@@ -154,4 +159,4 @@ class QuasiNewtonReference:
             self.most = 2 * value
         else:
             self.most = intended * max(0.1, predicted / (2 * (change + predicted)) if change > 0 else 0.5)
-        return predicted**2 / curvature if curvature > 0 else predicted
+        return math.inf if overshot else predicted**2 / curvature if curvature > 0 else predicted

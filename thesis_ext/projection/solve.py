@@ -15,7 +15,6 @@ from thesis_ext.projection.problem import Batch, Problem
 from thesis_ext.projection.result import Status
 
 _MOST_APPROXIMATE = 60  # A row that needs more evaluations is probably chasing the approximation's errors.
-_PRIOR_REVISIONS = 2  # Each about squares the default prior's share of an exact row's objective.
 
 
 class Solution(NamedTuple):
@@ -48,14 +47,18 @@ def solve(plan: Plan, problem: Problem, batch: Batch) -> Solution:
 
 
 def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
-    if plan.default_prior is not None:
-        batch, noise = plan.default_prior.apply(problem, plan.backend, batch)
     starts, detour = plan.starts(batch), None
     if plan.balanced is not None:
         weight, balanced_plan = plan.balanced
         detour = _solve_chunk(balanced_plan, problem, batch._replace(weight=weight))
         starts = torch.cat([starts, detour.latents[:, None].nan_to_num(0.0)], dim=1)
+    solution = _descend(plan, problem, batch, starts)
+    if plan.default_prior is not None:
+        solution = _regularise(plan, plan.default_prior, problem, batch, starts, solution)
+    return solution if detour is None else solution._replace(evaluations=solution.evaluations + detour.evaluations)
 
+
+def _descend(plan: Plan, problem: Problem, batch: Batch, starts: Tensor) -> Solution:
     descent, evaluator = _begin(plan, starts, batch), plan.backend.on(problem, batch)
     if plan.race:
         evaluator.run(descent, plan.race, plan.approximate)
@@ -63,15 +66,37 @@ def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
     evaluator.run(descent, _MOST_APPROXIMATE if plan.approximate else NO_PAUSE, plan.approximate)
     descent.keep_best()
     fit = evaluator.fit(_answers(plan, descent))
-    if plan.approximate:
-        fit = _finish(plan, problem, batch, descent, fit)
-    if plan.default_prior is not None:
-        for _ in range(_PRIOR_REVISIONS):
-            noise, fit = _revise_prior(plan.default_prior, noise, batch, descent, fit)
-            fit = _finish(plan, problem, batch, descent, fit)
+    if plan.approximate and descent.recheck(fit.objective):
+        # The rows whose objective the approximation missed go on exactly.
+        rows = descent.running() // descent.starts
+        evaluator.run(descent, NO_PAUSE)
+        descent.keep_best()
+        for into, exact in zip(
+            fit, plan.backend.on(problem, batch.select(rows)).fit(descent.latents[rows]), strict=True
+        ):
+            into[rows] = exact
+    return _report(descent, fit, batch)
 
-    solution = _report(descent, fit, batch, None if plan.default_prior is None else batch.prior)
-    return solution if detour is None else solution._replace(evaluations=solution.evaluations + detour.evaluations)
+
+def _regularise(
+    plan: Plan, prior: DefaultPrior, problem: Problem, batch: Batch, starts: Tensor, free: Solution
+) -> Solution:
+    """Solve the under-determined rows again, under the default prior. `free` has their answers without one."""
+    doubtful, strengths = prior.doubts(problem, batch, free.latents), torch.zeros_like(free.latents)
+    rows: Tensor | slice
+    if cuda.is_capturing(starts.device):  # A graph cannot pick rows, but a job that starts at NaN ends at once.
+        rows, starts = slice(None), starts.masked_fill(~doubtful[:, None, None], torch.nan)
+    elif not len(rows := doubtful.nonzero()[:, 0]):
+        return free._replace(prior=strengths)
+    batch, limit = prior.apply(problem, plan.backend, batch.select(rows), free.objective[rows])
+    held = _descend(plan, problem, batch, starts[rows])
+    spent = free.evaluations[rows] + held.evaluations * doubtful[rows]
+    fits = (held.objective - batch.penalty(held.latents) <= limit) & prior.holds(batch, held.latents)
+    for into, values in zip((*free[:6], strengths), (*held[:6], batch.prior), strict=True):
+        assert values is not None
+        into[rows] = values.where(fits.view(-1, *[1] * (values.dim() - 1)), into[rows])
+    free.evaluations[rows] = spent
+    return free._replace(prior=strengths)
 
 
 def _begin(plan: Plan, starts: Tensor, batch: Batch) -> Descent:
@@ -89,46 +114,18 @@ def _answers(plan: Plan, descent: Descent) -> Tensor:
     return latents if plan.method.bounds is None else latents.clamp(*plan.method.bounds)
 
 
-def _finish(plan: Plan, problem: Problem, batch: Batch, descent: Descent, fit: Fit) -> Fit:
-    """Go on exactly with the rows whose objective is not what the solver saw."""
-    place = descent.latents.device
-    if not descent.recheck(fit.objective.to(place)):
-        return fit
-    rows = None if cuda.is_capturing(place) else descent.running() // descent.starts
-    evaluator = plan.backend.on(problem, batch)
-    evaluator.run(descent, NO_PAUSE)
-    descent.keep_best()
-    if rows is None:
-        return evaluator.fit(_answers(plan, descent))
-    if not len(rows):
-        return fit
-    here = rows.to(batch.targets.device)
-    better = plan.backend.on(problem, batch.select(here)).fit(_answers(plan, descent)[rows])
-    return Fit(*(into.index_copy_(0, here, values) for into, values in zip(fit, better, strict=True)))
-
-
-def _revise_prior(prior: DefaultPrior, noise: Tensor, batch: Batch, descent: Descent, fit: Fit) -> tuple[Tensor, Fit]:
-    """Weaken the prior, in the batch and in the solver, for the rows that fit far better than it assumed."""
-    assert batch.prior is not None and descent.prior.strengths is not None
-    latents = descent.latents.to(noise.device)
-    misfit = fit.objective - batch.penalty(latents)
-    revised = prior.revise(noise, misfit, batch)
-    descent.prior.strengths.copy_(batch.prior.copy_(prior.strengths(revised)))
-    return revised, fit._replace(objective=(misfit + batch.penalty(latents)).where(revised != noise, fit.objective))
-
-
-def _report(descent: Descent, fit: Fit, batch: Batch, prior: Tensor | None) -> Solution:
+def _report(descent: Descent, fit: Fit, batch: Batch) -> Solution:
     latents, evaluations, status = descent.latents, descent.evaluations, descent.statuses
     if latents.is_cpu and not fit.points.is_cpu:
         latents, evaluations, status = (tensor.to(fit.points.device) for tensor in (latents, evaluations, status))
     if not batch.complete or batch.weight is not None:
         status = status.masked_fill(batch.targets.isinf().any(1) | ~batch.observed().any(1), Status.INVALID_INPUT)
     elif not descent.may_have_failed:
-        return Solution(fit.points, latents, fit.distance, fit.objective, evaluations, status, prior)
+        return Solution(fit.points, latents, fit.distance, fit.objective, evaluations, status)
     failed = has_failed(status)
     points, latents = (tensor.masked_fill(failed[:, None], torch.nan) for tensor in (fit.points, latents))
     distance, objective = (tensor.masked_fill(failed, torch.nan) for tensor in fit[1:])
-    return Solution(points, latents, distance, objective, evaluations, status, prior)
+    return Solution(points, latents, distance, objective, evaluations, status)
 
 
 def has_failed(status: Tensor) -> Tensor:
