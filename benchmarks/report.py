@@ -87,7 +87,7 @@ def environment(run):
     )
     versions = ", ".join(f"{name} {packages[name]}" for name in ("torch", "jax", "optimistix") if name in packages)
     vectors = next((name for name in ("avx512f", "avx2") if name in cpu.get("flags", ())), "baseline")
-    return f"Measured on {cpu['count']} cores of an {cpu['brand_raw']} ({vectors}), with {versions}."
+    return f"Measured on {cpu['count']} cores of an {cpu['brand_raw']} (family {cpu.get('family')}, {vectors}), with {versions}."
 
 
 def plot(case, timings):
@@ -118,11 +118,12 @@ def main(paths):
     sections = read_timings(runs)
     for case, timings in sections.pop("Plot", {}).items():
         plot(case, timings)
-    figures = "\n\n".join(
-        [environment(runs[0]), *(f"### {name}\n\n{table(cases)}" for name, cases in sections.items())]
-    )
     page = DOCS / "benchmarks.md"
-    introduction = page.read_text(encoding="utf-8").partition(MARKER)[0]
+    introduction, _, before = page.read_text(encoding="utf-8").partition(MARKER)
+    # A section that these runs lack stays as it is.
+    texts = {text.partition("\n")[0]: text.strip() for text in before.split("\n### ")[1:]}
+    texts |= {name: f"{name}\n\n{environment(runs[0])}\n\n{table(cases)}" for name, cases in sections.items()}
+    figures = "\n\n".join(f"### {text}" for text in texts.values())
     with atomic_path(page) as path:
         path.write_text(f"{introduction}{MARKER}\n\n{figures}\n", encoding="utf-8")
     print(figures)

@@ -8,7 +8,7 @@ from torch import Tensor
 from thesis_ext.projection.latent_space import Decode, LatentSpace, jacobian, thinned
 
 _STEP = 1 / 16  # Of the finite differences, in units of the latents' spread.
-_DAMPING = 1e-5, 1e-2  # The least and the most that is added to the diagonal, as a share of it.
+_DAMPING = 1e-3  # The share of the diagonal that is added to it, since the mean's weak directions are the least sure.
 
 
 class Curvature(NamedTuple):
@@ -35,10 +35,7 @@ class Curvature(NamedTuple):
         """
         if not len(self.shapes):
             return self.spread.square().diag()
-        # The more the samples disagree, the less their mean is trusted in its weak directions.
-        disagreement = self.shapes.var(0, correction=0).sum() / self.shapes.square().mean(0).sum()
-        mean = self.trace * self._damped((disagreement / 50).clamp(*_DAMPING))
-        hessian = 2 * (mean + self._of_prior(prior))
+        hessian = 2 * (self.trace * self._damped() + self._of_prior(prior))
         inverse = torch.linalg.inv(hessian) * self.spread * self.spread[:, None]
         return (inverse + inverse.T) / 2
 
@@ -50,13 +47,13 @@ class Curvature(NamedTuple):
         if not len(self.shapes):
             return 1.0
         extra = self._of_prior(prior) / self.trace
-        whiten = torch.linalg.inv(torch.linalg.cholesky(self._damped(1e-3) + extra))
+        whiten = torch.linalg.inv(torch.linalg.cholesky(self._damped() + extra))
         values = torch.linalg.eigvalsh(whiten @ (self.shapes + extra) @ whiten.T)
         return float((values[:, 0] / values[:, -1]).median().clamp(min=0))
 
     def _of_prior(self, prior: Tensor) -> Tensor:
         return (prior.to("cpu", torch.float64) * self.spread.square()).diag()
 
-    def _damped(self, share: Tensor | float) -> Tensor:
+    def _damped(self) -> Tensor:
         mean = self.shapes.mean(0)
-        return mean + (share * (mean.diagonal() + 1e-3 * mean.diagonal().mean())).diag()
+        return mean + (_DAMPING * (mean.diagonal() + 1e-3 * mean.diagonal().mean())).diag()
