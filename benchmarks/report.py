@@ -87,7 +87,8 @@ def environment(run):
     )
     versions = ", ".join(f"{name} {packages[name]}" for name in ("torch", "jax", "optimistix") if name in packages)
     vectors = next((name for name in ("avx512f", "avx2") if name in cpu.get("flags", ())), "baseline")
-    return f"Measured on {cpu['count']} cores of an {cpu['brand_raw']} (family {cpu.get('family')}, {vectors}), with {versions}."
+    processor = f"{cpu['brand_raw']} (family {cpu.get('family')}, {vectors})"
+    return f"Measured on {cpu['count']} cores of an {processor}, with {versions}."
 
 
 def plot(case, timings):

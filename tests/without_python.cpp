@@ -70,7 +70,7 @@ int main() {
 
   const auto solve = [&](float precision) {
     PhaseParams<float, QuasiNewton<float>> phase{};
-    phase.descent = {{{kDim, nullptr}, true, 200, 1e-6f, precision, nullptr}, {}, kRows, 1, nullptr};
+    phase.descent = {{{kDim, nullptr}, true, 200, 1e-6f, 0.1f, precision, nullptr}, {}, kRows, 1, nullptr};
     std::vector<float> states(kRows * phase.descent.state_size());
     std::vector<int32_t> evaluations(kRows);
     std::vector<Status> statuses(kRows);

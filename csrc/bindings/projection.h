@@ -83,7 +83,7 @@ class ProjectionReader {
   void fill(QuasiNewton<T>& params) {
     fill(params.box);
     TX_FIELD(non_negative), TX_FIELD(max_evaluations), TX_FIELD(tolerance), TX_FIELD(precision);
-    TX_FIELD(preconditioner);
+    TX_FIELD(close_fit), TX_FIELD(preconditioner);
   }
 
   template <class T, class Solver>

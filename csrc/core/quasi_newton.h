@@ -18,6 +18,7 @@ struct QuasiNewton {
   bool non_negative;  // Whether the loss is known never to be negative.
   int max_evaluations;
   T tolerance;  // Stop when the predicted decrease falls below this fraction of the value.
+  T close_fit;  // The value, over the sensitivity, below which the tolerance tightens.
   T precision;  // The relative error of a prediction.
   const T*
       preconditioner;  // The first guess at the inverse Hessian: [dim, dim] and symmetric; or null for the identity.
@@ -133,7 +134,7 @@ struct QuasiNewton {
   // Directions of low curvature hide a decrease in proportion to the signal, and to how far the value has fallen. So
   // the tolerance tightens where the value is a small part of either.
   TX_INLINE T enough(const Scalars& s) const {
-    const T misfit = 10 * size(s) / s.sensitivity, left = non_negative ? 30 * s.value / s.first_value : T(1);
+    const T misfit = size(s) / (close_fit * s.sensitivity), left = non_negative ? 30 * s.value / s.first_value : T(1);
     const T tight = tolerance * lesser(lesser(T(1), misfit * misfit), left);
     return 2 * (greater(tight, lesser(tolerance, T(1e-6))) * size(s) + floor(s));
   }

@@ -10,6 +10,7 @@ from thesis_ext._ops.mlp import Mlp, Observations, Prior
 from thesis_ext._ops.native import address, checked, native
 
 RUNNING = -1  # The status of a job that has not stopped.
+CLOSE_FIT = 0.1  # See csrc/core/quasi_newton.h.
 NO_PAUSE = 2**31 - 1
 _BEGIN, _STEP, _KEEP_BEST, _RECHECK = range(4)  # The values of `Phase` in csrc/core/descent.h.
 _FLOAT32_PRECISION = torch.finfo(torch.float32).eps
@@ -33,6 +34,7 @@ class Method:
         max_evaluations: int,
         table: Tensor | None = None,
         tolerance: float = 0.0,
+        close_fit: float = CLOSE_FIT,
         bounds: Tensor | None = None,
         non_negative: bool = True,
     ) -> None:
@@ -45,7 +47,7 @@ class Method:
         if name == "adam":
             self.fields |= {"steps": max_evaluations - 1, "schedule": address(self.table)}
         else:
-            self.fields |= {"max_evaluations": max_evaluations, "tolerance": tolerance}
+            self.fields |= {"max_evaluations": max_evaluations, "tolerance": tolerance, "close_fit": close_fit}
             self.fields |= {"precision": torch.finfo(dtype).eps, "preconditioner": address(self.table)}
         suffix = f"{name}_{str(dtype).removeprefix('torch.')}"
         self.phase_kernel, self.search_kernel = f"phase_{suffix}", f"search_{name}"

@@ -33,8 +33,7 @@ class Minima(NamedTuple):
     problem: Problem  # With a smooth loss.
     gain: float  # Multiplies that loss.
     latents: Tensor
-    reached: Tensor  # False where the latent is no minimum.
-    returned: Tensor  # Whether the forward pass's answer is as good as this minimum.
+    returned: Tensor  # Whether the forward pass's answer was a minimum, or as good as one.
 
 
 def finish(
@@ -62,7 +61,5 @@ def _solve_on(plan: Plan, stages: list[tuple[Problem, float]], batch: Batch, row
         weight = batch.weight if gain == 1 else gain * batch.weigh(torch.ones_like(batch.targets[:1]))
         found = solve(plan, problem, batch._replace(init=latents[:, None], weight=weight))
         latents = found.latents.where(found.latents.isfinite(), latents)
-    converged = status == Status.CONVERGED
-    reached = converged | (found.status == Status.CONVERGED)
-    near = objective - found.objective <= _NEAR * objective.abs()
-    return Minima(rows, problem, gain, latents, reached, converged | (reached & near))
+    near = (found.status == Status.CONVERGED) & (objective - found.objective <= _NEAR * objective.abs())
+    return Minima(rows, problem, gain, latents, (status == Status.CONVERGED) | near)

@@ -122,7 +122,7 @@ def _backward(
 
     problem, leaves, owners = _problem_as_it_was(record)
     implicit, everywhere = not is_stationary(problem, batch, upstream), torch.ones_like(rows, dtype=torch.bool)
-    groups: Iterable[Minima] = [Minima(rows, problem, 1.0, answers.latents[rows], everywhere, everywhere)]
+    groups: Iterable[Minima] = [Minima(rows, problem, 1.0, answers.latents[rows], everywhere)]
     if implicit or problem.loss == L1():
         groups = finish(planner, record.request, problem, batch, rows, answers)
     if implicit and not record.inspection.fingerprint:
@@ -135,7 +135,7 @@ def _backward(
     )
     for minima in groups:
         for block in (slice(first, first + size) for first in range(0, len(minima.rows), size)):
-            chosen, at = minima.rows[block], (minima.latents[block], minima.reached[block], planner.space.bounds)
+            chosen, at = minima.rows[block], (minima.latents[block], planner.space.bounds)
             part, inputs = totals.select(chosen)
             arriving = Upstream(*(None if gradient is None else gradient[chosen] for gradient in upstream))
             found, solvable = pull_back(
@@ -147,8 +147,8 @@ def _backward(
     if doubtful:
         warnings.warn(
             f"{doubtful:,} of {len(rows):,} projected points are not at a minimum with a usable Hessian. Each got the "
-            "implicit gradient at the minimum that the solver reaches from it, or none if there is no such. Give the "
-            "solver more evaluations, or add a prior.",
+            "implicit gradient at the best latent that the solver reaches from it, or none if its Hessian is unusable. "
+            "Give the solver more evaluations, or add a prior.",
             RuntimeWarning,
             stacklevel=1,
         )

@@ -37,7 +37,6 @@ class Block(NamedTuple):
     layers: Sequence[Dense] | None  # The problem as an MLP, whose Hessians are quicker to find than autograd's.
     batch: Batch
     latents: Tensor
-    reached: Tensor  # (rows,): False where the latent is no minimum, and is held fixed.
     bounds: Tensor | None
 
 
@@ -56,7 +55,7 @@ def pull_back(
 ) -> tuple[Sequence[Tensor | None], Tensor]:
     """The gradients for `inputs`, and for each row whether its Hessian could be solved."""
     problem, batch = block.problem, block.batch
-    implicit, solvable = not is_stationary(problem, batch, upstream), block.reached
+    implicit, solvable = not is_stationary(problem, batch, upstream), torch.ones_like(block.latents[:, 0]).bool()
     with torch.enable_grad():
         latents = block.latents.detach().requires_grad_(implicit)
         points = problem.decode(latents, batch.context)
@@ -72,7 +71,6 @@ def pull_back(
             (slope,) = _grad([objective], [latents], [torch.ones_like(objective)], create_graph=True)
             with torch.no_grad():
                 adjoint, solvable = _solve(block, latents, predictions, slope, right)
-            solvable = solvable & block.reached
             pairs.append((slope, -adjoint.where(solvable[:, None], 0)))
     if upstream.objective is not None:
         pairs.append((objective, upstream.objective))

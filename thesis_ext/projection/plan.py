@@ -11,7 +11,7 @@ from torch import Tensor
 
 from thesis_ext._ops import cuda
 from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops.descent import Method
+from thesis_ext._ops.descent import CLOSE_FIT, Method
 from thesis_ext._ops.mlp import Dense, Mlp, pack_mlp, quantize_mlp
 from thesis_ext.projection.backends import Autograd, Backend, Fused, count_rows_per_pass
 from thesis_ext.projection.decoder import Inspection, agree, check_rows_are_independent
@@ -28,14 +28,13 @@ from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anch
 _GUESS_FROM_DIM = 8  # From here a sample of anchors has gaps, and a linear guess often starts nearer.
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
 _QUANTIZED_TOLERANCE = 1e-4  # The tightest that a search in 16-bit integers reaches on most rows.
-_HIDDEN_DECREASE = (
-    0.05  # The share of the objective that an unreliable preconditioner may hide at the default tolerance,
-)
-_TIGHTEST = 1e-6  # and the tolerance that float32 can still reach.
+_CAUTION = 0.01  # The default tolerance is at most this times the root of the preconditioner's reliability,
+_TIGHTEST = 1e-6  # but no tighter than float32 can reach.
+_RELIABLE, _WARY_CLOSE_FIT = 1e-2, 0.5  # Below that reliability, it also tightens for all but the roughest fits.
 _ROUGH_TOLERANCE = 2e-4  # L1's kinks stop the solver early, and a user's loss may have kinks or a large offset.
 _NUDGE = 0.01  # In units of the latents' spread. At the very centre a decoder may be singular, or symmetric.
 _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a large one, the centre does better.
-_NEARLY_SINGULAR = 3e-3  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
+_NEARLY_SINGULAR = 2e-5  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
 _THOROUGH_STARTS = 4  # so this many run to their end.
 _UNEVEN = 300  # A row's largest weight over their geometric mean.
 _SURVEY_ROWS = 200  # About how many latents are decoded to find their scale.
@@ -249,17 +248,21 @@ class Planner:
         if isinstance(solver, AdamSolver):
             return make("adam", *where, max_evaluations=solver.steps + 1, table=solver.schedule())
         table, (budget, tolerance) = None, solver.limits(max(self.cells, self.outputs), space.dtype)
+        close_fit = CLOSE_FIT
         if survey and space.dim <= MOST_PRECONDITIONED:
             table = survey.preconditioner
             if solver.tol is None and tolerance > _TIGHTEST:
-                tolerance = min(tolerance, max(_TIGHTEST, _HIDDEN_DECREASE * survey.reliability))
+                tolerance = min(tolerance, max(_TIGHTEST, _CAUTION * math.sqrt(survey.reliability)))
+                close_fit = close_fit if survey.reliability >= _RELIABLE else _WARY_CLOSE_FIT
         elif space.dim <= MOST_PRECONDITIONED and (given := typical_anchors(space, self.snapshot.anchors)):
             table = given.spread.square().diag()
         if solver.tol is None and (not known_loss or self._loss == L1()):
             tolerance = min(tolerance, _ROUGH_TOLERANCE)
         if solver.tol is None and uneven:
             tolerance = min(tolerance, _TIGHTEST)
-        return make("quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, table=table)
+        return make(
+            "quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, close_fit=close_fit, table=table
+        )
 
     @property
     def _loss(self) -> object:
