@@ -1,4 +1,5 @@
 import json
+import json
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import typer
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -315,6 +316,50 @@ def test_steps_cross_a_change_of_the_clocks(frequency):
     step = infer_step(index)
     assert step.positions(index).tolist() == list(range(40))
     assert step.after(index[0], 39).tolist() == index[1:].tolist()
+
+
+def _monthly(*days):
+    months = pd.date_range("2015", periods=130, freq="MS")
+    return pd.DatetimeIndex([month + pd.DateOffset(day=day) for month in months for day in days])
+
+
+CALENDARS = {name: pd.date_range("2015", periods=130, freq=name) for name in ("BME", "BMS", "BQE", "SMS", "SME")}
+CALENDARS |= {name: pd.date_range("2015", periods=130, freq=name) for name in ("WOM-3FRI", "LWOM-THU", "2W", "10D")}
+CALENDARS |= {str(days): _monthly(*days) for days in [(29,), (30,), (10, 25), (1, 11, 21)]}
+CALENDARS["payday"] = pd.DatetimeIndex([pd.offsets.BDay().rollback(day) for day in _monthly(15, 31)])
+CALENDARS["the 1st or the Friday before"] = pd.DatetimeIndex([pd.offsets.BDay().rollback(day) for day in _monthly(1)])
+
+
+@pytest.mark.parametrize("name", CALENDARS)
+@settings(max_examples=8)
+@given(st.integers(0, 50), st.sets(st.integers(1, 58), max_size=4))
+def test_calendars_are_continued_on_their_own_dates(name, first, absent):
+    full = CALENDARS[name][first : first + 75] + pd.Timedelta(hours=9)
+    kept = [row for row in range(60) if row not in absent]
+    step = Step(**json.loads(json.dumps(asdict(infer_step(full[kept])))))
+    assert step.positions(full[kept]).tolist() == kept
+    assert step.after(full[59], 15).tolist() == full[60:].tolist()
+
+
+def test_rows_that_kept_their_times_of_day_through_a_change_of_the_clocks_keep_them():
+    index = pd.date_range("2021-03-20", "2021-11-05", freq="6h").tz_localize("Europe/Berlin")
+    assert infer_step(index[:-40]).after(index[-41], 40).tolist() == index[-40:].tolist()
+
+
+def test_several_series_are_read_by_their_keys(file):
+    path = file("day,shop,n\n2020-01-02,07,4\n2020-01-01,7,1\n2020-01-01,07,3\n2020-01-02,7,2\n2020-01-02,7,2\n")
+    frame = tx.read_series(path, series="Shop")
+    assert frame.index.names == ["shop", "day"]
+    assert (frame.loc["07", "n"].tolist(), frame.loc["7", "n"].tolist()) == ([3, 4], [1, 2])
+    with pytest.raises(ValueError, match="line 3, column 'shop': '' does not say which series"):
+        tx.read_series(file("day,shop,n\n2020-01-01,a,4\n2020-01-02,,1\n"), series="shop")
+
+
+def test_a_second_series_is_not_averaged_in_however_short_it_is(file):
+    days = pd.date_range("2020", periods=100).strftime("%F")
+    lines = [f"{day},letters,1000" for day in days] + [f"{day},parcels,20" for day in days[-2:]]
+    with pytest.raises(ValueError, match="--series kind"):
+        tx.read_series(file("\n".join(["day,kind,n", *lines, ""])))
 
 
 def test_irregular_steps():

@@ -30,6 +30,7 @@ _TABLE_FLAGS = {
 }
 _SERIES_FLAGS = {
     "time": (list[str], "COLUMN", "The column that holds the time. Repeat it if the time is in several."),
+    "series": (list[str], "COLUMN", "A column that tells several series apart. May be repeated."),
     "date_order": (str, "dmy|mdy|ymd", "The order of day, month and year in dates such as 01/02/03."),
     "time_format": (str, "FORMAT", "The spelling of times that are not recognised, as for strptime: %d%m%Y."),
     "duplicates": (str, "mean|sum|first|last", "How to merge rows that have the same time."),
@@ -58,7 +59,8 @@ def _with_flags(command: Command, flags: dict[str, tuple[Any, str, str]]) -> Com
     parameters = [parameter for name, parameter in signature.parameters.items() if name != "reading"]
     for name, (kind, metavar, text) in flags.items():
         flag = f"--{name.replace('_', '-')}"
-        info = typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Reading the file (rarely needed)")
+        panel = None if name == "series" else "Reading the file (rarely needed)"
+        info = typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel)
         annotation: Any = Annotated[kind | None, info]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]

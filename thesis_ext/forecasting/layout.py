@@ -46,7 +46,10 @@ class Layout:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Layout":
         """A saved layout. Raises ValueError for a size that no fit gives, since arrays are allocated by it."""
-        layout = cls(**{**fields, "step": Step(**fields["step"])})
+        step = dict(fields["step"])
+        if step.pop("month_end", False):  # Format 1
+            step["days"] = [31]
+        layout = cls(**{**fields, "step": Step(**step)})
         whole_number("the horizon", layout.horizon, 1, MOST_HORIZON)
         whole_number("the steps looked back", layout.reach, 1, max(4 * _LONGEST_SEASON, 2 * MOST_HORIZON))
         whole_number("the number of columns", len(layout.columns), 1, 1 + MOST_COLUMNS)

@@ -39,6 +39,7 @@ class SeriesOptions(TableOptions, total=False):
     time: Names  # The column, or columns, that hold the time.
     date_order: DateOrder | None
     time_format: str | None  # As for strptime, for a spelling that is not recognised.
+    series: Names  # The column, or columns, that tell several series apart.
     duplicates: Duplicates | None  # How rows with the same time are merged.
 
 

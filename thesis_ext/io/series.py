@@ -11,7 +11,7 @@ from thesis_ext.io.columns import find_columns
 from thesis_ext.io.options import SeriesOptions, as_list, check_options
 from thesis_ext.io.reader.cells import read_cells
 from thesis_ext.io.reader.measurements import read_numbers
-from thesis_ext.io.reader.numbers import NumberColumn, is_missing
+from thesis_ext.io.reader.numbers import NumberColumn, as_text, is_missing
 from thesis_ext.io.reader.stamps import is_in_order
 from thesis_ext.io.reader.time_columns import find_time_columns, read_time
 from thesis_ext.io.repeated_times import drop_timeless, one_row_per_time
@@ -23,6 +23,7 @@ from thesis_ext.io.table import naming_file
 def read_series(path: StrPath, **options: Unpack[SeriesOptions]) -> pd.DataFrame:
     """Read a file's numeric columns as float64, in time order, on a DatetimeIndex without repeats.
 
+    With `series`, the columns that tell several series apart, the index is (*series, time).
     Missing values are NaN, and gaps stay gaps: no row is added. Warns when it takes a number such as -9999 to mean
     "missing", or merges or skips rows of data. Raises ValueError, naming the line and the option that settles it,
     if the file is ambiguous or damaged. docs/reading-tables.md gives the rules and options.
@@ -36,7 +37,7 @@ def read_series(path: StrPath, **options: Unpack[SeriesOptions]) -> pd.DataFrame
 def load_series(path: StrPath, **options: Unpack[SeriesOptions]) -> tuple[pd.DataFrame, Report]:
     """`read_series`, with a report of how the file was read in place of warnings."""
     frame, report = _read(path, options)
-    _describe_axis(pd.DatetimeIndex(frame.index), report)
+    _describe_axis(frame.index, report)
     return frame, report
 
 
@@ -44,20 +45,23 @@ def _read(path: StrPath, options: SeriesOptions) -> tuple[pd.DataFrame, Report]:
     check_options(options, SeriesOptions)
     with naming_file(path):
         cells, report = read_cells(path, options, keep_empty_rows=False)
-        named, ignored = (find_columns(cells.columns, as_list(options.get(key))) for key in ("time", "ignore"))
+        named, ignored, keys = (
+            find_columns(cells.columns, as_list(options.get(key))) for key in ("time", "ignore", "series")
+        )
         names = named or find_time_columns(
-            cells.drop(columns=ignored) if ignored else cells, options.get("time_format")
+            cells.drop(columns=ignored + keys) if ignored or keys else cells, options.get("time_format")
         )
         report.time_columns = names
         cells = drop_timeless(cells, np.any([_is_absent(cells[name]) for name in names], axis=0), report)
         times = read_time(cells[names], options, report.notes).rename(names[0] if len(names) == 1 else "time")
         _refuse_swapped_dates(times, cells[names[0]])
-        report.left_out |= dict.fromkeys(names, "it is the time")
+        report.left_out |= dict.fromkeys(names, "it is the time") | dict.fromkeys(keys, "it names the series")
         numbers = read_numbers(cells, report, options, is_series=True)
         report.left_out = {name: why for name, why in report.left_out.items() if name not in names}
         if numbers.empty:
             raise ValueError(f"it has no column of numbers beside the time{report.why_left_out()}")
-        return one_row_per_time(numbers, times, cells, options.get("duplicates"), report), report
+        cells = cells.assign(**{key: as_text(cells[key]).str.strip() for key in keys})
+        return one_row_per_time(numbers, times, cells, options.get("duplicates"), report, keys), report
 
 
 def _is_absent(cells: pd.Series) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
@@ -77,7 +81,11 @@ def _refuse_swapped_dates(index: pd.DatetimeIndex, cells: pd.Series) -> None:
         )
 
 
-def _describe_axis(index: pd.DatetimeIndex, report: Report) -> None:
+def _describe_axis(rows: pd.Index, report: Report) -> None:
+    """Several series are described by the times that any of them has."""
+    index = pd.DatetimeIndex(rows.get_level_values(-1)).unique().sort_values()
+    if rows.nlevels > 1:
+        report.notes.append(f"it holds {rows.droplevel(-1).nunique():,} series")
     daily = bool((index == index.normalize()).all())
     report.start, report.end = (str(time.date() if daily else time) for time in (index[0], index[-1]))
     if len(index) > 1:
