@@ -84,14 +84,14 @@ def test_rows_across_a_gap_are_not_neighbours():
 
 
 def test_a_lasting_change_of_level_makes_the_model_fall_back_on_a_baseline():
-    reverting = signal.lfilter([1], [1, -0.6], np.random.RandomState(0).standard_normal(3000))
-    frame = framed(reverting + np.repeat([0, 0, 20], 1000), "D")
-    forecaster = hasty(4).fit(frame.iloc[:2000])
+    reverting = signal.lfilter([1], [1, -0.6], np.random.RandomState(0).standard_normal(7000))
+    frame = framed(reverting + np.repeat([0, 20], [6000, 1000]), "D")
+    forecaster = hasty(4).fit(frame.iloc[:6000])
     scores = forecaster.evaluate(frame).summary
     assert scores.loc["ridge", "mae"] > 2 * scores.loc["last value", "mae"]
     assert scores.loc["model", "mae"] < 1.25 * scores.loc["last value", "mae"]
     with pytest.warns(UserWarning, match="leans on it"):
-        forecaster.predict(frame.iloc[:2100])
+        forecaster.predict(frame.iloc[:6100])
 
 
 def test_a_wild_value_does_not_spoil_later_forecasts():
@@ -122,12 +122,14 @@ def test_intervals_open_when_a_series_that_was_exact_starts_to_move(pattern, sca
     assert forecaster.evaluate(frame.iloc[:204]).summary.loc["model", "coverage"] == 0  # Nothing gave the move away.
 
 
-def test_counts_stop_at_zero_but_a_falling_temperature_does_not():
+def test_a_forecast_goes_below_zero_only_if_its_series_has():
     counts = framed(np.random.RandomState(0).poisson(0.1, 300), "D")
     forecast = hasty(5).fit(counts).predict(counts)
     assert (forecast["lower"] == 0).all() and (forecast["upper"] > 0).all()
     cooling = framed(np.linspace(20, 0.1, 200), "D")
-    assert hasty(5).fit(cooling).predict(cooling)["mean"].iloc[-1] < 0
+    forecaster = hasty(5).fit(cooling)
+    assert forecaster.predict(cooling).min().min() == 0
+    np.testing.assert_allclose(forecaster.predict(cooling - 0.2)["mean"], -0.1 * np.arange(2, 7), atol=0.01)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -58,7 +58,7 @@ def test_training_writes_everything_and_the_model_serves_newer_rows():
         ("--target y --horizon 2 -o .", "overwrite the input"),
         ("--target y --horizon 2 -o forecast.csv/out", "needs a folder"),
         ("--target y --horizon 2 -o new/..", "overwrite the input"),
-        ("--target y --horizon 30", "at least 80 rows"),
+        ("--target y --horizon 2 --future x", "not 2 values of 'x' after the target's last value"),
         ("--target note --horizon 2", "not read as numbers"),
         ("--target y --horizon 2 --beta 1 --beta-sweep", "exclude each other"),
         ("--target y --horizon 2 --device tpu", "cpu, cuda"),
@@ -161,3 +161,25 @@ def test_real_files_are_forecast_about_as_well_as_by_the_best_baseline(data_dir,
     mae = forecaster.backtest(frame)["mae"]
     assert mae["model"] < 1.12 * mae.min()
     assert forecaster.fit(frame).predict(frame).index[0] == pd.Timestamp(first)
+
+
+def test_a_long_table_with_plans_is_forecast_plotted_and_served_again():
+    promo = (np.random.RandomState(0).rand(2, 63) < 0.3).astype(int)
+    truth = np.array([[10], [1000]]) * (1 + promo)
+    index = pd.MultiIndex.from_product([["007", "=b"], pd.date_range("2024", periods=63)], names=["item", "day"])
+    sales = np.where(np.arange(63) < 60, truth * np.random.RandomState(0).normal(1, 0.01, truth.shape), np.nan)
+    pd.DataFrame({"y": sales.ravel(), "promo": promo.ravel()}, index).to_csv("data.csv")
+    for line in ("--target y --horizon 3 --series item --future promo", "--model forecast"):
+        assert "2 series" in forecast(f"data.csv {line}")
+        written = pd.read_csv("forecast/forecast.csv", dtype={"item": str})
+        assert written["item"].tolist() == ["007"] * 3 + ["'=b"] * 3 and written["time"][0] == "2024-03-01"
+        np.testing.assert_allclose(written["mean"], truth[:, 60:].ravel(), rtol=0.03)
+
+
+def test_eight_quarters_are_forecast_without_a_backtest_and_a_stray_date_is_named():
+    lines = [f"{year}-{month:02}-01,{month}" for year in (2020, 2021) for month in (1, 4, 7, 10)]
+    Path("data.csv").write_text("\n".join(["time,y", *lines, "9999-01-01,1", ""]))
+    with pytest.warns(UserWarning, match="mistyped, and left out: '9999-01-01"):
+        output = forecast("data.csv --target y --horizon 4")
+    assert "No backtest" in output and "is empty" not in output and "between its steps" not in output
+    np.testing.assert_allclose(pd.read_csv("forecast/forecast.csv")["mean"], [1, 4, 7, 10])

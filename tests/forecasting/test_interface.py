@@ -10,8 +10,7 @@ from pandas.testing import assert_frame_equal
 
 from thesis_ext import Forecaster
 from thesis_ext.forecasting import NothingToScore, Scores, layout
-from thesis_ext.forecasting.frames import read_history
-from thesis_ext.forecasting.grid import build_grid
+from thesis_ext.forecasting.history import read_history
 from thesis_ext.io.model_file import load_model, save_model
 
 from .series import daily_wave, framed, hasty, squared_driver
@@ -110,8 +109,8 @@ def test_later_rows_never_change_earlier_forecasts(driven):
     model = forecaster._fitted()
     bands = []
     for each in (frame, changed):
-        grid = build_grid(read_history(each, "y", {}), model.layout)
-        bands.append(model.bands(grid, grid.places[1500:1700]))
+        (grid,) = model.grids(read_history(each, "y", [], {}))
+        bands.append(model.bands(grid, grid.known[0] + np.arange(1500, 1700)))
     for ours, theirs in zip(bands[0].values(), bands[1].values(), strict=True):
         np.testing.assert_array_equal(np.array(ours)[:, :100], np.array(theirs)[:, :100])
 
@@ -207,7 +206,7 @@ def test_a_damaged_model_file_is_refused_in_one_line(tmp_path, damage):
         {"beta": "high"},
         {"beta": -1},
         {"beta": []},
-        {"max_steps": 0},
+        {"max_steps": -1},
         {"device": "abacus"},
         {"device": "cuda:99"},
     ],
@@ -220,7 +219,7 @@ def test_bad_settings_are_named(options):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda frame: frame.iloc[:39], "at least 40 rows with a value of 'y', but there are 39"),
+        (lambda frame: frame.iloc[:7], "at least 8 rows with a value of 'y', but there are 7"),
         (lambda frame: frame.iloc[:0], "has no values"),
         (lambda frame: frame.assign(y=np.nan), "has no values"),
         (lambda frame: frame.assign(y="high"), "'high' is not a number"),
@@ -255,5 +254,5 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match="not fitted"):
         hasty(2).predict(frame)
     for start in ("2020-01-01", "2022-01-01"):
-        with pytest.raises(ValueError, match="at least 20 rows to fit on and one to score"):
+        with pytest.raises(ValueError, match="at least 8 rows to fit on and one to score"):
             hasty(2).backtest(frame, start)

@@ -46,10 +46,10 @@ def test_a_saved_model_reads_its_own_sentinels_and_no_others(tmp_path):
     newer = framed(np.r_[np.linspace(20, 22, 96), -9999, -9999, -200, -1], X=-200.0)
     saved = Forecaster.load(tmp_path / "model")
     assert saved.observed(newer).tolist() == newer["y"].tolist()
-    with pytest.warns(UserWarning, match="read as data|no recent values|baseline") as warned:
+    with pytest.warns(UserWarning, match="read as data|no recent values|leans on it|spike|exact in the fit") as warned:
         saved.predict(newer)
     assert "'y' holds -9999 2 times" in str(warned[0].message)
-    assert "no recent values of 'x'" in str(warned[-1].message)
+    assert any("no recent values of 'x'" in str(each.message) for each in warned)
 
 
 def test_a_model_of_the_first_release_keeps_its_sentinels(tmp_path):

@@ -1,5 +1,4 @@
 import json
-import json
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path

@@ -23,6 +23,14 @@ def forecast(
     file: Annotated[Path, typer.Argument(help="A table with times and numbers, such as a CSV file.")],
     target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to forecast.")] = None,
     horizon: Annotated[int | None, typer.Option(metavar="STEPS", help="How many steps to forecast.")] = None,
+    future: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="An input that is known ahead, with its values in rows after the target's last. May be repeated.",
+            show_default="those that cover the horizon",
+        ),
+    ] = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="The output folder.")] = Path("forecast"),
     model: Annotated[
         Path | None, typer.Option(help="Forecast with this saved model, or the one in this folder, without training.")
@@ -67,24 +75,30 @@ def forecast(
             assert target is not None and horizon is not None
             options: dict[str, Any] = {"beta": SWEEP_BETAS if beta_sweep else beta, "device": device, "progress": True}
             options |= {"keep": reading.get("keep"), "distributed": world.size > 1}
+            options |= {"series": reading.get("series"), "future": future or None}
             forecaster = Forecaster(target, horizon, 0.9 if level is None else level, seed or 0, **options)
+            reading["numeric"] = [*reading.get("numeric", []), *(future or [])]
             frame, report = load_series(file, **reading)
             forecaster.missing, forecaster.numeric = report.markers, report.columns
             tell(str(report))
             find_column(frame.columns, target, report.left_out)
-            scores: Scores | None = _train(forecaster, frame, tell)
+            scores = _train(forecaster, frame, tell)
         else:
             forecaster = Forecaster.load(model)
             _check_agreement(forecaster, target=target, horizon=horizon, level=level)
+            _check_agreement(forecaster, series=reading.get("series"))
+            for name in future or []:
+                find_column(forecaster.report_.get("future", []), name, what="input known ahead")
             frame, report = load_series(file, **forecaster.reading_options(**reading))
             # The reader has applied `--missing` and `--keep`, and given its warnings.
             forecaster.report_["markers"], forecaster.keep = report.markers, "all"
             tell(str(report))
-            scores = _score_saved(forecaster, frame, tell)
-        future = forecaster.predict(frame)
+            tell("\nBacktesting on the rows that are newer than the model ...")
+            scores = _scores(lambda: forecaster.evaluate(frame), tell)
+        ahead = forecaster.predict(frame)
     if world.leads:
-        folder.write(forecaster, frame, future, scores, report.as_dict())
-        _print_forecast(forecaster, frame, future)
+        folder.write(forecaster, frame, ahead, scores, report.as_dict())
+        _print_forecast(forecaster, frame, ahead)
         say(f"\nWrote {', '.join(folder.names)} to {out}")
 
 
@@ -96,36 +110,37 @@ def _check_agreement(forecaster: "Forecaster", **given: object) -> None:
             raise ValueError(f"the saved model's {name} is {saved!r}, not {value!r}; train a new one without --model")
 
 
-def _train(forecaster: "Forecaster", frame: "pd.DataFrame", tell: Say) -> "Scores":
+def _train(forecaster: "Forecaster", frame: "pd.DataFrame", tell: Say) -> "Scores | None":
     tell("\nBacktesting: fitting on the earlier rows, and forecasting the latest ...")
-    scores = forecaster.backtest_scores(frame)
-    tell(str(scores))
+    scores = _scores(lambda: forecaster.backtest_scores(frame), tell)
     tell("\nFitting on all rows ...")
     fit = forecaster.fit(frame).report_
     for name, reason in fit["left_out"].items():
         tell(f"Left out {name!r}: {reason}.")
     if fit["off_step"]:
         tell(f"Values of the target that were dropped because they lie between its steps: {fit['off_step']:,}.")
-    if fit["spikes_clipped"]:
-        tell(f"Values of the target so extreme that they were clipped for training: {fit['spikes_clipped']:,}.")
+    if fit["spikes"]:
+        tell(f"Values of the target that were taken for spikes, and not learnt from: {fit['spikes']:,}.")
     return scores
 
 
-def _score_saved(forecaster: "Forecaster", frame: "pd.DataFrame", tell: Say) -> "Scores | None":
+def _scores(score: Callable[[], "Scores"], tell: Say) -> "Scores | None":
     from thesis_ext.forecasting import NothingToScore
 
     try:
-        scores = forecaster.evaluate(frame)
+        scores = score()
     except NothingToScore as reason:
-        tell(f"\nNo backtest: {reason}.\n")
+        tell(f"No backtest: {reason}.")
         return None
-    tell(f"\nBacktest on the rows that are newer than the model:\n{scores}\n")
+    tell(str(scores))
     return scores
 
 
-def _print_forecast(forecaster: "Forecaster", frame: "pd.DataFrame", future: "pd.DataFrame") -> None:
-    say(forecaster.describe())
-    if future.index[0] <= frame.index[-1]:
+def _print_forecast(forecaster: "Forecaster", frame: "pd.DataFrame", ahead: "pd.DataFrame") -> None:
+    from thesis_ext.io.columns import find_column
+
+    say(f"\n{forecaster.describe()}")
+    if frame[find_column(frame.columns, forecaster.target)].iloc[-1:].isna().all():
         say("The target is empty in the file's last rows, so the forecast starts after its last value.")
     say(f"\nForecast, with {100 * forecaster.level:g}% intervals:")
-    say(future.rename_axis(None).to_string(max_rows=12, float_format="{:.6g}".format))
+    say(ahead.rename_axis([None] * ahead.index.nlevels).to_string(max_rows=12, float_format="{:.6g}".format))

@@ -16,7 +16,7 @@ from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.bottleneck import CausalIB
 from thesis_ext.experiments.harness import Run
-from thesis_ext.forecasting.training import COLLAPSED_KL, Recipe, Sequences, Trainer, measure
+from thesis_ext.forecasting.trainer import COLLAPSED_KL, Recipe, Sequences, Trainer, measure
 
 Floats = NDArray[np.float64]
 Fit = dict[str, Any]

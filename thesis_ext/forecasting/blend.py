@@ -1,22 +1,20 @@
-"""The forecast that the network corrects: a weighted mean of the ridge forecast and the repeats.
-
-Which of them is best changes from one stretch of a series to the next, and a single winner can then do badly. So the
-weights that suit each three folds are averaged, among the forecasts that beat the ridge forecast in any fold.
-"""
+"""The forecast that the network corrects, a weighted mean of the ridge forecast and the local ones; and its guards."""
 
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
+import pandas as pd
 from scipy import optimize
 
+from .arrays import Floats, Ints
 from .grid import Grid
-from .layout import Floats, Ints
-from .repeats import Repeat
+from .layout import WINDOW
+from .local import Local, Repeat, Smoothing
 from .ridge import Choice, Ridge, log_error
 
-_RIDGE_SHARE = 0.25  # At least. The folds of a short series are too small to be followed all the way.
 _BANDS = 4  # Stretches of the horizon that get weights of their own.
+# A local forecast takes over as the recent error, or the shift in level, goes between these multiples of its norm.
+_SUSPECT, _FAILED = 1.5, 2.5
 
 
 @dataclass(frozen=True)
@@ -24,13 +22,13 @@ class Blend:
     """A fitted linear forecast."""
 
     ridge: Ridge
-    repeats: list[Repeat]
-    weights: Floats  # (1 + repeats, horizon), the ridge forecast's first. Each column sums to one.
+    others: list[Local]
+    weights: Floats  # (1 + others, horizon), the ridge forecast's first. Each column sums to one.
 
     def forecast(self, grid: Grid, origins: Ints, leads: Ints) -> Floats:
         """The scaled target, (origins, leads)."""
         total = np.zeros((len(origins), len(leads)))
-        parts: list[Ridge | Repeat] = [self.ridge, *self.repeats]
+        parts: list[Ridge | Local] = [self.ridge, *self.others]
         for part, weights in zip(parts, self.weights[:, leads - 1], strict=True):
             if weights.any():
                 total += weights * part.forecast(grid, origins, leads)
@@ -38,22 +36,76 @@ class Blend:
 
 
 def blend_weights(choice: Choice, horizon: int) -> Floats:
-    """`Blend.weights`, from the errors of the search that chose the ridge forecast. Later folds count for more."""
-    weights = np.zeros((1 + len(choice.repeats), horizon))
-    subsets = list(combinations(range(len(choice.errors)), 3))
-    if subsets:
+    """`Blend.weights`, from the errors of the search that chose the ridge forecast."""
+    weights = np.zeros((1 + len(choice.starts), horizon))
+    if choice.errors:
         losses = np.array([log_error(errors) for errors in choice.errors])
         contends = np.sum(losses <= losses[:, :1], axis=0) > 0
-        contends[1] = True  # The last value, which is hard to beat at the first leads.
+        contends[[1, 1 + choice.starts.index(Repeat())]] = True  # The last value is hard to beat at the first leads.
         bands = np.array_split(np.arange(len(choice.leads)), min(_BANDS, len(choice.leads)))
-        centres, shares = [np.median(choice.leads[band]) for band in bands], []
-        for band in bands:
-            best = [_best_weights([choice.errors[fold][contends][..., band] for fold in each]) for each in subsets]
-            shares.append(np.average(best, axis=0, weights=[sum(each) for each in subsets]))
+        centres = [np.median(choice.leads[band]) for band in bands]
+        shares = [_best_weights([fold[contends][..., band] for fold in choice.errors]) for band in bands]
         leads = np.arange(1, horizon + 1)
-        weights[contends] = [(1 - _RIDGE_SHARE) * np.interp(leads, centres, each) for each in np.transpose(shares)]
+        weights[contends] = [np.interp(leads, centres, each) for each in np.transpose(shares)]
     weights[0] += 1 - weights.sum(axis=0)
     return weights
+
+
+def fallback_shares(grid: Grid, blend: Blend, naive: list[Repeat], origins: Ints) -> Floats:
+    """The share of each naive forecast, (origins, naive), while the blend fails, as when a series changes its ways.
+
+    Only errors that are known by each origin count. At most one forecast has a share, and usually none.
+    """
+    if blend.ridge.start == Smoothing() and not blend.ridge.penalties and not blend.weights[1:].any():
+        return np.zeros((len(origins), len(naive)))  # Nothing was fitted that could fail.
+    layout = grid.layout
+    lead = np.array([(layout.horizon + 1) // 2])
+    # Whole seasons, so that a quiet night or weekend does not pass for a change.
+    window = max(24, layout.horizon, min(layout.seasons[-1], 7 * layout.fill_season))
+    places = grid.recent(origins, window + lead[0])
+    parts: list[Blend | Repeat] = [blend, *naive]
+    errors = np.abs(np.hstack([grid.future(places, lead) - part.forecast(grid, places, lead) for part in parts]))
+    known = pd.DataFrame(errors, places + lead[0]).reindex(range(places[0], places[-1] + 1))
+    recent = known.rolling(window, min_periods=window // 3).mean().fillna(0.0)
+    # Small errors prove nothing, least of all in a sparse count, where the last value is often exact for a while.
+    sizes = recent.to_numpy()[origins - places[0]] + (0.1 + 2 * layout.stillness) * layout.changes[0]
+    ratios = sizes[:, :1] / sizes[:, 1:]
+    best = np.arange(len(naive)) == ratios.argmax(axis=1, keepdims=True)
+    return best * _share(ratios)
+
+
+def level_shift(grid: Grid, origins: Ints) -> Floats:
+    """How far the latest season's mean lies from that of all the values that a forecast reads, in volatilities."""
+    layout = grid.layout
+    latest, longer = (
+        _moving_mean(grid.filled, origins, steps)
+        for steps in (min(max(layout.fill_season, 7), layout.reach), layout.reach)
+    )
+    # The shift itself raises the volatility, so an earlier one counts if it is lower.
+    return np.abs(latest - longer) / np.minimum(grid.volatility[origins], grid.volatility[origins - WINDOW])
+
+
+def usual_shift(grid: Grid, origins: Ints) -> float:
+    """The `level_shift` that these origins seldom pass. One step's change never does, nor a sparse count's few."""
+    least = (1 + 2 * grid.layout.stillness) * grid.layout.changes[0]
+    return max(float(np.quantile(level_shift(grid, origins), 0.95)), least)
+
+
+def shift_share(grid: Grid, origins: Ints, usual: float | None) -> Floats:
+    """The local forecast's share, (origins,), where the level has shifted by more than the regression has learnt from.
+
+    Such a shift makes the regression extrapolate: it pulls the series back, or carries the change on for ever.
+    """
+    return _share(level_shift(grid, origins) / usual) if usual else np.zeros(len(origins))
+
+
+def _moving_mean(values: Floats, origins: Ints, steps: int) -> Floats:
+    first = origins[0] - steps
+    return pd.Series(values[first : origins[-1] + 1]).rolling(steps).mean().to_numpy()[origins - first]
+
+
+def _share(ratios: Floats) -> Floats:
+    return ((ratios - _SUSPECT) / (_FAILED - _SUSPECT)).clip(0, 1)
 
 
 def _best_weights(folds: list[Floats]) -> Floats:

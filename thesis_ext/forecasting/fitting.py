@@ -1,90 +1,115 @@
-"""The stages of a fit: split by time, choose the linear forecast, learn its correction, and calibrate."""
+"""The stages of a fit. Each series is split in time into rows that train, rows that validate and rows that calibrate.
 
+Every choice is made before the calibration rows. Once those have served, the weights are fitted again on all rows.
+"""
+
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from .blend import Blend, blend_weights
-from .frames import History
+from .arrays import Floats, Ints, chunks, sample
+from .blend import Blend, blend_weights, usual_shift
+from .effect import choose_effect
 from .grid import Grid, build_grid
+from .history import History
 from .intervals import half_widths
-from .layout import Floats, Ints, latest_rows, plan_layout, rows_needed, validation_rows
-from .learning import Effort, learn_correction
-from .model import Model
-from .repeats import Repeat
-from .ridge import choose_ridge, fit_ridge, log_error, sample
+from .layout import fitted_rows, plan_layout, usual_rows
+from .local import Repeat
+from .model import METHODS, Model, prepared
+from .ridge import choose_ridge, fit_ridge, log_error
+from .selection import Training, Trial, can_judge, choose_network, retrained
 
 _CALIBRATION_ERRORS = 4_000_000
+_LEAST_ORIGINS = 8  # Of whole forecasts, to calibrate on.
+_LEAST_CHOOSING_ORIGINS = 32  # With fewer, a choice among forecasts does worse than the default.
+_LEAST_NETWORK_ORIGINS = 1000  # To train on, unless a β is asked for.
 
 
-def fit_model(history: History, horizon: int, level: float, effort: Effort) -> tuple[Model, dict[str, Any]]:
-    """The fitted model, and a report of the fit in plain values. Raises ValueError if there are too few rows."""
-    check_rows(history, rows_needed(horizon), f"a horizon of {horizon:,}")
-    history = latest_rows(history)
-    known = history.known
-    training_rows = len(known) - validation_rows(len(known), horizon)
-    layout, left_out = plan_layout(history, history.between(known[0], known[training_rows - 1]), horizon)
-    grid = build_grid(history, layout)
-    calm, clipped = _without_spikes(grid)
-    split = grid.known[training_rows - 1]
-    origins = grid.known[min(layout.seasons[-1], training_rows - 4) : -1]
-    training, validation = origins[origins < split], origins[origins >= split]
-    if np.isnan(grid.future(sample(validation, 1000), np.arange(1, horizon + 1))).all():
+def fit_model(
+    whole: History, horizon: int, future: Sequence[str], level: float, training: Training
+) -> tuple[Model, dict[str, Any]]:
+    """The fitted model, and a report of the fit in plain values."""
+    history = fitted_rows(whole)
+    held_out = _held_out_rows(history, horizon)
+    layout, left_out = plan_layout(whole, history, held_out, horizon, future)
+    given = build_grid(history, layout)
+    # The times of the last targets that choose anything, and that train the network while it is being chosen.
+    end, split = (_time_before(given, values) for values in (held_out, 2 * held_out))
+
+    effect = choose_effect(given.until(end)).fitted(given.until(end)) if layout.future else None
+    grid = prepared(given, effect)
+    origins = _origins(grid)
+    time, early = grid.time[origins], grid.until(end)
+
+    def fit_blend(grid: Grid, end: int) -> Blend:
+        return Blend(fit_ridge(grid, origins[time + layout.horizon <= end], choice), choice.starts, weights)
+
+    choice = training.world.share(choose_ridge(early, origins[time < end] if held_out else origins[:0]))
+    weights = blend_weights(choice, layout.horizon)
+    correction, trial, trials = None, None, list[Trial]()
+    trainable, judging = np.sum(time + layout.horizon <= split), int(np.sum((time >= split) & (time < end)))
+    can_help = trainable >= _LEAST_NETWORK_ORIGINS and can_judge(judging, layout.horizon)
+    if training.max_steps and (can_help or (training.betas and trainable and judging)):
+        correction, trial, trials = choose_network(early, fit_blend(grid, split), origins[time < end], split, training)
+
+    model = Model(layout, level, _best_season(early, origins), effect, fit_blend(grid, end), correction, {})
+    # Where nothing was chosen or fitted, every row can calibrate.
+    calibrating = time >= end if held_out else time < 0
+    new = _relative_errors(model, grid, origins[calibrating])
+    fitted = _relative_errors(model, early, origins[~calibrating & (grid.age[origins] >= layout.reach)])
+    if all(np.isnan(errors).all() for errors in new.values()):
         raise ValueError(f"no two of the latest values lie within {horizon:,} steps of {layout.step} of each other")
+    widths = {name: half_widths(new[name], fitted[name], int(calibrating.sum()), level) for name in new}
 
-    choice = effort.world.share(choose_ridge(calm, origins))
-    ridge = fit_ridge(calm, origins[origins + horizon <= split], choice)
-    blend = Blend(ridge, choice.repeats, blend_weights(choice, horizon))
-    correction, beta, trials = learn_correction(calm, blend, training, validation, effort)
-    model = Model(layout, level, _best_season(grid, origins), blend, correction, {})
-    fitted, held_out = _relative_errors(model, grid, training), _relative_errors(model, grid, validation)
-    widths = {name: half_widths(held_out[name], fitted[name], len(validation), level) for name in held_out}
-    # The latest rows matter most, so the ridge forecast is fitted again with them once they have served to validate.
-    blend = replace(blend, ridge=fit_ridge(calm, origins[origins + horizon <= grid.known[-1]], choice))
-
-    absent = np.diff(layout.step.positions(history.index)) - 1
-    report = {
-        "step": str(layout.step),
-        "start": known[0].isoformat(),
-        "end": known[-1].isoformat(),
-        "validation_start": known[training_rows].isoformat(),
-        "rows": len(history.index),
-        "missing": len(history.index) - len(known),
-        "gaps": int(np.count_nonzero(absent)),
-        "duplicates": history.reading.duplicates,
-        "off_step": history.off_step,
-        "markers": history.reading.markers,
-        "spikes_clipped": clipped,
-        "columns": layout.columns[1:],
+    shift = usual_shift(grid, origins[time < end]) if held_out else None
+    if effect:
+        effect = effect.fitted(given)
+        grid = prepared(given, effect)
+        for batch in whole.batches(layout.padding + layout.horizon) if len(whole.keys) > len(history.keys) else ():
+            effect.gains.update(effect.series_gains(build_grid(batch, layout)))
+    blend = fit_blend(grid, 0)
+    if correction and trial:
+        steps = min(round(trial.steps * len(origins) / np.sum(time < split)), training.max_steps)  # As many passes.
+        correction = retrained(correction, trial.beta, steps, grid, blend, origins, training)
+    model = replace(model, effect=effect, blend=blend, correction=correction, half_widths=widths, usual_shift=shift)
+    report = _data_report(whole, history, grid, end) | {
         "left_out": left_out,
         "seasonal_steps": model.seasonal.season,
         "ridge_inputs": list(choice.penalties),
-        "ridge_share": float(blend.weights[0].mean()),
-        "beta": beta,
-        "network_weight": model.correction.weight if model.correction else 0.0,
-        "trials": [asdict(trial) for trial in trials],
+        "ridge_share": float(weights[0].mean()),
+        "beta": trial and trial.beta,
+        "network_weight": correction.weight if correction else 0.0,
+        "trials": [asdict(each) for each in trials],
     }
-    return effort.world.share((replace(model, blend=blend, half_widths=widths), report))
+    return training.world.share((model, report))
 
 
-def check_rows(history: History, needed: int, purpose: str) -> None:
-    """Raise ValueError unless the target has `needed` values."""
-    if (rows := len(history.known)) < needed:
-        raise ValueError(
-            f"{purpose} needs at least {needed:,} rows with a value of {history.target.name!r}, but there are {rows:,}"
-        )
+def _held_out_rows(history: History, horizon: int) -> int:
+    """How many of each series' last values calibrate, and how many before them validate; none if that leaves too few.
+
+    An eighth, or more of a short series, whose intervals would otherwise rest on very few errors.
+    """
+    rows, series = usual_rows(history), len(history.keys)
+    held_out = max(rows // 8, min(rows // 4, 200 // series), horizon + _LEAST_ORIGINS // series)
+    left = (history.counts - held_out - horizon - _LEAST_ORIGINS).clip(0)
+    return held_out if left.sum() >= _LEAST_CHOOSING_ORIGINS and rows > held_out + 2 * horizon else 0
 
 
-def _without_spikes(grid: Grid) -> tuple[Grid, int]:
-    """The grid to learn from, where a few absurd values cannot swamp a sum of squares; and how many were clipped."""
-    values = grid.target[grid.known]
-    low, high = np.quantile(values, 0.01, method="higher"), np.quantile(values, 0.99, method="lower")
-    if low >= high:
-        return grid, 0
-    low, high = low - 10 * (high - low), high + 10 * (high - low)
-    calm = replace(grid, target=grid.target.clip(low, high), filled=grid.filled.clip(low, high))
-    return calm, int(np.sum((values < low) | (values > high)))
+def _time_before(grid: Grid, values: int) -> int:
+    """The time that so many of the target's values follow, in a typical series."""
+    series = grid.series[grid.known]
+    following = np.searchsorted(series, series, "right") - 1 - np.arange(len(series))
+    times = grid.time[grid.known[following == values]]
+    return int(np.median(times)) if len(times) else int(grid.time.min())
+
+
+def _origins(grid: Grid) -> Ints:
+    """The values that follow a whole season, or the first three quarters of a series that is hardly longer."""
+    origins = grid.known[grid.time[grid.known] < 0]
+    ages = grid.age[origins]
+    return origins[ages >= min(max(grid.layout.seasons[-1], 2), np.quantile(ages, 0.75, method="lower"))]
 
 
 def _best_season(grid: Grid, origins: Ints) -> Repeat:
@@ -97,6 +122,33 @@ def _best_season(grid: Grid, origins: Ints) -> Repeat:
 
 
 def _relative_errors(model: Model, grid: Grid, origins: Ints) -> dict[str, Floats]:
-    origins = sample(origins, _CALIBRATION_ERRORS // max(model.layout.horizon, 500))
-    future = grid.future(origins, np.arange(1, model.layout.horizon + 1))
-    return {name: (future - mean) / spread for name, (mean, spread) in model.raw_forecasts(grid, origins).items()}
+    leads = np.arange(1, model.layout.horizon + 1)
+    errors = {name: [np.empty((0, len(leads)))] for name in METHODS}
+    for part in chunks(sample(origins, _CALIBRATION_ERRORS // max(len(leads), 250))):
+        future = grid.future(part, leads) + grid.effect[part[:, None] + leads]
+        for name, (mean, spread) in model.raw_forecasts(grid, part).items():
+            errors[name].append((future - mean) / spread)
+    return {name: np.concatenate(parts) for name, parts in errors.items()}
+
+
+def _data_report(whole: History, history: History, grid: Grid, end: int) -> dict[str, Any]:
+    layout, past, ends = grid.layout, ~history.ahead, whole.times_before_end()
+    distances = history.distances(layout.step)[past]
+    report: dict[str, Any] = {
+        "step": str(layout.step),
+        "start": history.index.min().isoformat(),
+        "end": ends.max().isoformat(),
+        "calibration_start": grid.times[grid.time[grid.known] > end].min().isoformat() if end else None,
+        "rows": int(past.sum()),
+        "missing": int(past.sum() - history.counts.sum()),
+        "gaps": int(np.sum(np.isfinite(distances) & (distances >= 1.5))),
+        "duplicates": history.reading.duplicates,
+        "off_step": history.off_step,
+        "markers": history.reading.markers,
+        "spikes": int(np.isnan(grid.target[grid.known]).sum()),
+        "columns": layout.columns[1:],
+        "future": layout.future,
+    }
+    if whole.keyed:
+        report |= {"series": len(ends), "ends": dict(zip(whole.names, (end.isoformat() for end in ends), strict=True))}
+    return report

@@ -5,7 +5,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
-from .layout import Floats
+from .arrays import Floats
 
 RECENT_ERRORS = 24
 
@@ -27,14 +27,18 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
     all leads share one quantile, and it is widened as Student's t widens a normal one.
 
     Args:
-        held_out: (any, horizon) errors on validation rows, NaN where the target has no value.
+        held_out: (any, horizon) errors on the calibration rows, NaN where the target has no value.
         fitted: (any, horizon) errors on training rows. They help to tell how errors grow with the lead, and
-            widen the intervals if the validation rows were calmer than the rest. They never narrow them.
-        origins: How many validation origins `held_out` was drawn from.
+            widen the intervals if the calibration rows were calmer than the rest. They never narrow them.
+        origins: How many origins `held_out` was drawn from.
         level: The coverage wanted.
     """
     both = np.concatenate([fitted, held_out])
     growth = mean_size(both)
+    # A short series has few errors at the far leads, or none. Those grow from the others' as a random walk's would.
+    counts, leads = np.sum(~np.isnan(both), axis=0), np.arange(1, len(growth) + 1)
+    last = leads[counts >= counts.max() / 2][-1]
+    growth[last:] = np.maximum(growth[last:], growth[(last - 1) // 2 : last].mean() * np.sqrt(leads[last:] / last))
     unit = np.where(growth > 0, growth, 1.0)
     sizes = np.abs(held_out) / unit
     pooled = np.nanquantile(sizes, level)

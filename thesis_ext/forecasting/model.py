@@ -1,5 +1,6 @@
 """Everything that a fit learns, how it forecasts, and its form in a model file."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +14,15 @@ from thesis_ext.bottleneck import CausalIB
 from thesis_ext.io.columns import listing
 from thesis_ext.io.report import Report
 
-from .blend import Blend
-from .correction import Correction
-from .fallback import fallback_shares
-from .frames import History
-from .grid import WINDOW, Grid, build_grid
+from .arrays import Bools, Floats, Ints
+from .blend import Blend, fallback_shares, shift_share
+from .effect import Effect
+from .grid import Grid, build_grid, clock_seconds
+from .history import History
 from .intervals import RECENT_ERRORS, recent_half_widths
-from .layout import Floats, Ints, Layout
-from .repeats import Repeat
+from .layout import WINDOW, Layout
+from .local import Repeat, local_from_dict
+from .network import Correction
 from .ridge import DENSE_LAGS, Ridge
 
 MODEL, LAST_VALUE, SEASONAL, RIDGE = METHODS = ("model", "last value", "seasonal", "ridge")
@@ -42,55 +44,96 @@ class Model:
     layout: Layout
     level: float
     seasonal: Repeat
+    effect: Effect | None
     blend: Blend
     correction: Correction | None
     half_widths: dict[str, Floats]  # For each method, (horizon,), as multiples of the spread from `raw_forecasts`.
+    usual_shift: float | None = None  # The `level_shift` that the fit seldom saw exceeded. Not in format 1.
 
     @property
     def rows_needed(self) -> int:
         """The network's window, and each season that matters. What is read from further back is filled in."""
         layout, blend = self.layout, self.blend
-        shares = blend.weights.max(axis=1)
-        repeats = [
-            each for each, share in zip([blend.ridge.repeat, *blend.repeats], shares, strict=True) if share > 0.05
-        ]
+        used = zip([blend.ridge.start, *blend.others], blend.weights.max(axis=1), strict=True)
+        repeated = [each.season for each, share in used if share > 0.05 and isinstance(each, Repeat)]
         lagged = [season for season in layout.seasons if season < DENSE_LAGS and "older lags" in blend.ridge.penalties]
-        return max(min(layout.reach, WINDOW), 1 + max(layout.seasons[0], *lagged, *(each.season for each in repeats)))
+        return max(min(layout.reach, WINDOW), 1 + max([layout.seasons[0], *lagged, *repeated]))
+
+    def grids(self, history: History) -> Iterator[Grid]:
+        """The series of `history`, a batch at a time, ready to be forecast."""
+        for batch in history.batches(self.layout.padding + self.layout.horizon):
+            yield prepared(build_grid(batch, self.layout), self.effect)
+
+    def predict(self, history: History) -> tuple[pd.DataFrame, list[str]]:
+        """The forecast from each series' last value, and what is unusual about those forecasts."""
+        layout, bands, cautions = self.layout, [], dict[str, list[str]]()
+        count = layout.horizon - layout.clock_shift
+        which, lasts = pd.factorize(history.times_before_end())
+        following = [layout.step.after(last, count) for last in pd.DatetimeIndex(lasts)]
+        rows = (which[:, None] * count + np.arange(count)).ravel()
+        times = pd.DatetimeIndex(following[0].append(following[1:]))[rows] if history.keyed else following[0]
+        series, leads = np.divmod(np.arange(len(times)), count)
+        origins = []
+        for grid in self.grids(history):
+            bands.append(np.stack(self.bands(grid, grid.lasts)[MODEL], axis=-1))
+            origins.append(grid.seconds[grid.lasts])
+            for caution, concerned in self._cautions(grid).items():
+                cautions.setdefault(caution, []).extend(np.array(grid.names, object)[concerned])
+        if layout.clock_shift:
+            steps = (
+                clock_seconds(times, layout) - np.concatenate(origins)[series]
+            ) / layout.step.duration.total_seconds()
+            leads = np.rint(steps).astype(np.int64).clip(1, layout.horizon) - 1
+        forecast = pd.DataFrame(np.concatenate(bands)[series, leads], history.labels(series, times), Band._fields)
+        return forecast, [
+            text + f" (series {listing(names)})" * history.keyed for text, names in cautions.items() if names
+        ]
 
     def raw_forecasts(self, grid: Grid, origins: Ints) -> dict[str, tuple[Floats, Floats]]:
         """Each method's scaled forecast, and the spread that its errors are proportional to."""
         leads = np.arange(1, self.layout.horizon + 1)
-        spread = grid.volatility[origins, None]
+        spread, effect = grid.volatility[origins, None], grid.effect[origins[:, None] + leads]
         change, width = self.correction.forecast(grid, self.blend, origins) if self.correction else (0.0, 1.0)
         return {
-            MODEL: (self.blend.forecast(grid, origins, leads) + change, spread * width),
-            LAST_VALUE: (Repeat().forecast(grid, origins, leads), spread),
-            SEASONAL: (self.seasonal.forecast(grid, origins, leads), spread),
-            RIDGE: (self.blend.ridge.forecast(grid, origins, leads), spread),
+            MODEL: (self.blend.forecast(grid, origins, leads) + change + effect, spread * width),
+            LAST_VALUE: (Repeat().forecast(grid.plain, origins, leads), spread),
+            SEASONAL: (self.seasonal.forecast(grid.plain, origins, leads), spread),
+            RIDGE: (self.blend.ridge.forecast(grid, origins, leads) + effect, spread),
         }
 
     def bands(self, grid: Grid, origins: Ints) -> dict[str, Band]:
-        """Each method's forecasts. The model's give way to a naive method's while those do far better."""
-        raw = self.raw_forecasts(grid, origins)
+        """Each method's forecasts. The model's give way to a local one after a change of level, or while they fail."""
+        raw, leads = self.raw_forecasts(grid, origins), np.arange(1, self.layout.horizon + 1)
         pairs = {name: np.stack([mean, spread * self.half_widths[name]]) for name, (mean, spread) in raw.items()}
         for name, widths in self._recent_widths(grid, origins).items():
             pairs[name][1] = np.maximum(pairs[name][1], widths)
-        for name, share in self.fallbacks(grid, origins).items():
-            pairs[MODEL] += share[:, None] * (pairs[name] - pairs[MODEL])
-        centre, scale = self.layout.centres[0], self.layout.scales[0]
-        # A count or an amount stops at zero, until it is seen to go below.
-        negative = np.fmin.accumulate(grid.target)[origins, None] < -centre / scale
-        floor = np.where(self.layout.floored & ~negative, 0.0, -np.inf)
+        effect = grid.effect[origins[:, None] + leads]
+        # The shared stages have learnt nothing of a series that is younger than a season.
+        young = (grid.age[origins] < max(self.layout.seasons[0], 2)) & bool(self.layout.series)
+        if (shifted := np.maximum(shift_share(grid, origins, self.usual_shift), young)).any():
+            local = self.blend.others[0].forecast(grid, origins, leads) + effect
+            pairs[MODEL][0] += shifted[:, None] * (local - pairs[MODEL][0])
+        for name, share in self._fallbacks(grid, origins).items():
+            naive = self._naive[name].forecast(grid, origins, leads) + effect
+            pairs[MODEL] += share[:, None] * (np.stack([naive, pairs[name][1]]) - pairs[MODEL])
+        centre, scale = grid.scaling[grid.series[origins]].T[..., None]
+        negatives = np.cumsum(grid.actual < grid.smoother.zero)
+        never_negative = negatives[origins] == negatives[grid.smoother.first[origins] - 1]
+        floor = np.where(self.layout.floored & never_negative, 0.0, -np.inf)[:, None]
         return {name: _band(centre + scale * mean, scale * half, floor) for name, (mean, half) in pairs.items()}
+
+    @property
+    def _naive(self) -> dict[str, Repeat]:
+        return {LAST_VALUE: Repeat(), SEASONAL: self.seasonal}
 
     def _recent_widths(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
         """Least half widths for each method that was exact in the fit, as on a constant, and so was not calibrated."""
         exact = {name: widths < _EXACT * self.layout.changes[0] for name, widths in self.half_widths.items()}
-        if not any(each.any() for each in exact.values()):
+        if self.layout.series or not any(each.any() for each in exact.values()):
             return {}
         leads = np.arange(1, self.layout.horizon + 1)
         places = np.arange(max(origins[0] - leads[-1] - RECENT_ERRORS, grid.known[0]), origins[-1] + 1)
-        future = grid.future(places, leads)
+        future = grid.future(places, leads) + grid.effect[places[:, None] + leads]
         future[places - grid.known[0] < self.rows_needed - 1] = np.nan  # Forecasts from too short a past prove nothing.
         return {
             name: exact[name] * recent_half_widths(future - mean, self.level)[origins - places[0]]
@@ -98,28 +141,33 @@ class Model:
             if exact[name].any()
         }
 
-    def fallbacks(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
+    def _fallbacks(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
         """The share of each naive method in the model's forecast, (origins,)."""
-        shares = fallback_shares(grid, self.blend, [Repeat(), self.seasonal], origins)
-        return {LAST_VALUE: shares[:, 0], SEASONAL: shares[:, 1]}
+        shares = fallback_shares(grid, self.blend, list(self._naive.values()), origins)
+        return dict(zip(self._naive, shares.T * (1 - shift_share(grid, origins, self.usual_shift)), strict=True))
 
-    def cautions(self, grid: Grid) -> list[str]:
-        """What is unusual about the forecast from the grid's last row."""
-        last = grid.known[-1]
-        stale = grid.stale[last - self.layout.reach : last + 1]
-        silent = [name for name, column in zip(self.layout.columns[1:], stale.T, strict=True) if column.all()]
-        cautions = [
-            f"the {name} baseline has done far better than the model on the latest rows, so the forecast leans on it"
-            for name, share in self.fallbacks(grid, grid.known[-1:]).items()
-            if share[0] > 0.25
-        ]
-        if silent:
-            cautions.append(f"there are no recent values of {listing(silent)}, so the forecast may be worse than usual")
-        if np.max(self._recent_widths(grid, grid.known[-1:]).get(MODEL, 0.0)) > _EXACT * self.layout.changes[0]:
-            cautions.append(
+    def _cautions(self, grid: Grid) -> dict[str, Bools]:
+        """Each thing that may be unusual about a forecast, and the series of which it is true."""
+        layout, lasts = self.layout, grid.lasts
+        leans = "so the forecast leans on it"
+        cautions = {
+            f"the {name} baseline has done far better than the model on the latest rows, {leans}": share > 0.25
+            for name, share in self._fallbacks(grid, lasts).items()
+        }
+        shifted = shift_share(grid, lasts, self.usual_shift) > 0.25
+        cautions[f"the level has changed more than the fit allows for; smoothing follows such a change, {leans}"] = (
+            shifted
+        )
+        spiked = np.isnan(grid.target[lasts])
+        cautions["the last value lies far from the others, so it was taken for a spike and left out"] = spiked
+        silent = grid.stale[lasts[:, None] - np.arange(layout.reach + 1)].all(axis=1)
+        for name, column in zip(layout.columns[1:], silent.T, strict=True):
+            cautions[f"there are no recent values of {name!r}, so the forecast may be worse than usual"] = column
+        if np.max(self._recent_widths(grid, lasts).get(MODEL, 0.0)) > _EXACT * layout.changes[0]:
+            cautions[
                 "the forecast was nearly always exact in the fit but has erred of late, so the intervals rest on the "
                 "latest errors; fit again if the series has changed"
-            )
+            ] = lasts >= 0
         return cautions
 
     def to_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -129,8 +177,10 @@ class Model:
         settings: dict[str, Any] = {
             "layout": asdict(self.layout),
             "seasonal": asdict(self.seasonal),
-            "ridge": {"repeat": asdict(ridge.repeat), "penalties": ridge.penalties},
-            "repeats": [asdict(repeat) for repeat in self.blend.repeats],
+            "ridge": {"repeat": asdict(ridge.start), "penalties": ridge.penalties},
+            "repeats": [asdict(each) for each in self.blend.others],
+            "usual_shift": self.usual_shift,
+            "effect": self.effect and asdict(self.effect),
         }
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         if correction := self.correction:
@@ -153,14 +203,18 @@ class Model:
                 network = CausalIB(**saved["sizes"])
             network.load_state_dict({name: tensors[f"network.{name}"] for name in network.state_dict()}, assign=True)
             correction = Correction(network, tensors["units"].numpy(), saved["weight"], saved["power"])
-        ridge = Ridge(Repeat(**settings["ridge"]["repeat"]), settings["ridge"]["penalties"], tensors["ridge"].numpy())
+        ridge = Ridge(
+            local_from_dict(settings["ridge"]["repeat"]), settings["ridge"]["penalties"], tensors["ridge"].numpy()
+        )
         model = cls(
             Layout.from_dict(settings["layout"]),
             level,
             Repeat(**settings["seasonal"]),
-            Blend(ridge, [Repeat(**repeat) for repeat in settings["repeats"]], tensors["blend"].numpy()),
+            Effect(**settings["effect"]) if settings.get("effect") else None,
+            Blend(ridge, list(map(local_from_dict, settings["repeats"])), tensors["blend"].numpy()),
             correction,
             dict(zip(METHODS, tensors["half_widths"].numpy(), strict=True)),
+            settings.get("usual_shift"),
         )
         model._try_out()
         return model
@@ -168,16 +222,22 @@ class Model:
     def _try_out(self) -> None:
         """Raise an error unless the parts fit together, and give a finite forecast of a constant series."""
         layout, blend = self.layout, self.blend
-        for repeat in (self.seasonal, blend.ridge.repeat, *blend.repeats):
-            season = whole_number("a repeated season", repeat.season, 1, layout.reach)
-            whole_number("the seasons repeated", repeat.count, 1, layout.reach // season)
+        for repeat in (self.seasonal, blend.ridge.start, *blend.others):
+            if isinstance(repeat, Repeat):
+                season = whole_number("a repeated season", repeat.season, 1, layout.reach)
+                whole_number("the seasons repeated", repeat.count, 1, layout.reach // season)
         arrays = (blend.ridge.weights, blend.weights, *self.half_widths.values())
         if {array.shape[-1] for array in arrays} != {layout.horizon}:
             raise ValueError(f"its weights are not for a horizon of {layout.horizon}")
         frame = pd.DataFrame([layout.centres] * 2, layout.step.after(pd.Timestamp("2000"), 2), layout.columns)
-        grid = build_grid(History(frame.iloc[:, 0], frame.iloc[:, 1:], Report()), layout)
-        if not np.isfinite(self.bands(grid, grid.known[-1:])[MODEL]).all():
+        (grid,) = self.grids(History(frame, np.zeros(2, np.int64), pd.DataFrame(index=[0]), Report()))
+        if not np.isfinite(self.bands(grid, grid.lasts)[MODEL]).all():
             raise ValueError("its forecast is not finite")
+
+
+def prepared(grid: Grid, effect: Effect | None) -> Grid:
+    """`grid` with the effect of the inputs known ahead, if there are any, and the spikes taken out."""
+    return grid.adjusted(effect.values(grid) if effect else grid.effect)
 
 
 def _band(mean: Floats, half_width: Floats, floor: Floats) -> Band:

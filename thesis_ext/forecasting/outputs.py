@@ -19,6 +19,7 @@ from .scores import Scores
 
 FORECAST, REPORT, PLOT = "forecast.csv", "report.json", "forecast.png"
 MODEL, SWEEP = "model.safetensors", "beta_sweep.png"
+_MOST_PLOTTED = 6
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,14 @@ class Folder:
         }
         with atomic_paths([self.path / name for name in self.names], self._stale) as temporaries:
             paths = dict(zip(self.names, temporaries, strict=True))
-            write_csv(forecast.rename_axis("time"), paths[FORECAST], index=True)
+            write_csv(forecast.rename_axis([*forecast.index.names[:-1], "time"]), paths[FORECAST], index=True)
             paths[REPORT].write_text(strict_json(report), encoding="utf-8")
-            with _plotting.figure(paths[PLOT], (10, 3.8 if scores is None else 7)) as figure:
-                panels = figure.subfigures(1 if scores is None else 2, squeeze=False)[:, 0]
-                plots.draw_forecast(panels[0].subplots(), past, forecast, forecaster.level)
+            shown = _shown(past, forecast)
+            heights = [3.8 if len(shown) == 1 else 2.2 * len(shown), *[3.2] * (scores is not None)]
+            with _plotting.figure(paths[PLOT], (10, sum(heights))) as figure:
+                panels = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+                for axes, each in zip(panels[0].subplots(len(shown), squeeze=False)[:, 0], shown, strict=True):
+                    plots.draw_forecast(axes, *each, forecaster.level)
                 if scores is not None:
                     errors, coverage = panels[1].subplots(1, 2)
                     plots.draw_scores(errors, coverage, scores.as_dict(), forecaster.level)
@@ -78,12 +82,22 @@ class Folder:
                     plots.draw_sweep(figure, forecaster.report_["trials"])
 
 
+def _shown(past: pd.Series, forecast: pd.DataFrame) -> list[tuple[pd.Series, pd.DataFrame]]:
+    """The past and the forecast of each series to plot: of a long table, those whose forecasts are largest."""
+    keys = list(range(forecast.index.nlevels - 1))
+    if not keys:
+        return [(past, forecast)]
+    largest = forecast["mean"].abs().groupby(level=keys, observed=True).mean().nlargest(_MOST_PLOTTED).index
+    titles = [f"{past.name}: {' / '.join(map(str, key if len(keys) > 1 else [key]))}" for key in largest]
+    return [(past.loc[key].rename(title), forecast.loc[key]) for key, title in zip(largest, titles, strict=True)]
+
+
 def _is_result(output: Path) -> bool:
     with suppress(ValueError):
         if output.name == MODEL:
             return bool(Forecaster.load(output))
         if output.name == FORECAST:
             with output.open(encoding="utf-8") as file:
-                return file.readline(100) == "time,mean,lower,upper\n"
+                return f",{file.readline(10_000)}".endswith(",time,mean,lower,upper\n")
         return has_keys(output.with_name(REPORT), {"forecast", "backtest", "fit"})
     return False

@@ -27,7 +27,7 @@ def draw_forecast(axes: Axes, past: pd.Series, forecast: pd.DataFrame, level: fl
     """The latest values, with the line broken at gaps, then the forecast and its interval."""
     past = past.iloc[-max(5 * len(forecast), 72) :]
     index = pd.DatetimeIndex(past.index)
-    places = infer_step(index).positions(index)
+    places = infer_step(index).positions(index) if len(index) > 1 else np.zeros(1)
     shown = places >= places[-1] - 2 * len(past)
     times, values = _local(index)[shown], past.to_numpy()[shown]
     gaps = np.flatnonzero(np.diff(places[shown]) > 1) + 1
@@ -47,9 +47,10 @@ def draw_scores(errors: Axes, coverage: Axes, scores: Mapping[str, Any], level: 
     """Each method's error at each lead, and the model's coverage, from `Scores.as_dict()`."""
     covered = scores["by_lead"][MODEL]["coverage"]
     leads, marker = np.arange(1, len(covered) + 1), "o" if len(covered) <= 14 else ""
+    metric, name = ("mase", "scaled") if "mase" in scores["summary"][MODEL] else ("mae", "absolute")
     for method, style in _STYLES.items():
-        errors.plot(leads, scores["by_lead"][method]["mae"], label=method, marker=marker, **style)
-    errors.set(title=f"Mean absolute error of {scores['forecasts']:,} past forecasts", ylim=(0, None))
+        errors.plot(leads, scores["by_lead"][method][metric], label=method, marker=marker, **style)
+    errors.set(title=f"Mean {name} error of {scores['forecasts']:,} past forecasts", ylim=(0, None))
     errors.legend(ncols=2)
     coverage.plot(leads, covered, label=MODEL, marker=marker, clip_on=False, **_STYLES[MODEL])
     coverage.axhline(level, color="C6", linestyle=":", label="wanted")
@@ -68,6 +69,9 @@ def draw_sweep(figure: Figure, trials: Sequence[Mapping[str, Any]]) -> None:
         "kl": ("Kept of the inputs: ≥ I(X; Z)", "KL, nats per step"),
         "information": ("Gained about the future: ≈ I(Y; Z)", "NLL gained, nats per step"),
     }
+    if not trials:
+        figure.suptitle("There are too few rows to train a network at any β")
+        return
     table = pd.DataFrame(trials).sort_values("beta")
     collapsed = table[table["collapsed"]]
     for axes, (key, (title, label)) in zip(figure.subplots(1, 3), panels.items(), strict=True):

@@ -1,7 +1,7 @@
-"""The ridge forecast: a repeat of the past, plus a ridge regression on what that repeat gets wrong.
+"""The ridge forecast: a local forecast to start from, plus a ridge regression on what that gets wrong.
 
 The regressors come in groups, each with its own penalty. A group is used only if it helps on later rows than it was
-fitted on, so a short or patternless series ends with a naive forecast and not with an overfitted one.
+fitted on, so a short or patternless series ends with a local forecast and not with an overfitted one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,23 +10,23 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
+from .arrays import Floats, Ints, chunks, sample, spread
 from .grid import Grid
-from .layout import Floats, Ints, spread
-from .repeats import Repeat, candidate_repeats
+from .local import Local, local_forecasts
 
 DENSE_LAGS = 192  # Older values of the target are pooled into ever longer means.
 _PENALTIES = (1e-6, 1e-3, 1e-2, 1e-1, 1.0)  # Relative to each regressor's sum of squares.
 _LAG_GROUPS = {"latest lags": (0, 3), "recent lags": (3, 32), "older lags": (32, None)}
-_FOLDS = 5
-_SCORED_ORIGINS = 1000  # In each fold.
-_CHUNK = 2048
+FOLDS = 5
+_MANY_FORECASTS = 100  # In a fold, that do not overlap. With fewer, one of the many things tried can win by luck.
+_SCORED_ORIGINS = 1000  # In each fold; more in a long table, whose series differ.
 
 
 @dataclass(frozen=True)
 class Ridge:
     """A fitted ridge forecast."""
 
-    repeat: Repeat
+    start: Local
     penalties: dict[str, float]  # For each group in use.
     weights: Floats  # (regressors, horizon)
 
@@ -34,56 +34,52 @@ class Ridge:
         """The scaled target, (origins, leads)."""
         weights = self.weights[:, leads - 1]
         changes = [_regressors(grid, part, list(self.penalties)) @ weights for part in chunks(origins)]
-        return self.repeat.forecast(grid, origins, leads) + np.concatenate(changes)
+        return self.start.forecast(grid, origins, leads) + np.concatenate(changes)
 
 
 @dataclass(frozen=True)
 class Choice:
     """The settings that the search chose, and what it saw."""
 
-    repeat: Repeat
+    start: Local
     penalties: dict[str, float]
-    repeats: list[Repeat]  # All that were tried.
+    starts: list[Local]  # All that were tried.
     leads: Ints  # Those that were scored.
-    errors: list[Floats]  # For each fold, (1 + repeats, origins, leads): the chosen forecast's, then each repeat's.
-
-
-def chunks(origins: Ints) -> Iterator[Ints]:
-    """Pieces of `origins` that are small enough to forecast at once."""
-    return (origins[first : first + _CHUNK] for first in range(0, len(origins), _CHUNK))
+    errors: list[Floats]  # For each fold, (1 + starts, origins, leads): the chosen forecast's, then each start's.
 
 
 def fit_ridge(grid: Grid, origins: Ints, choice: Choice) -> Ridge:
-    """Fit all leads on `origins`. With no origins, the forecast is the repeat alone."""
-    repeat, penalties = choice.repeat, choice.penalties
+    """Fit all leads on `origins`. With no origins, the forecast is the start alone."""
+    start, penalties = choice.start, choice.penalties
     groups, leads = list(penalties), np.arange(1, grid.layout.horizon + 1)
-    gram, moments = _normal_equations(grid, origins, groups, [repeat], leads)
-    return Ridge(repeat, penalties, _solve(gram, moments, np.array([penalties[g] for g in _owners(grid, groups)])))
+    gram, moments = _normal_equations(grid, origins, groups, [start], leads)
+    return Ridge(start, penalties, solve(gram, moments, np.array([penalties[g] for g in _owners(grid, groups)])))
 
 
 def choose_ridge(grid: Grid, origins: Ints) -> Choice:
-    """Choose the repeat and the penalties, adding one group at a time, by forecasting each fold from those before."""
+    """Choose the start and the penalties, adding one group at a time, by forecasting each fold from those before."""
     search = _Search(grid, origins)
+    deviations = 1 if search.fold_size >= _MANY_FORECASTS * grid.layout.horizon else 3
     penalties: dict[str, float] = {}
     losses = search.losses(penalties)
-    repeat = int(losses.mean(axis=0).argmin())
-    if not _is_better(losses[:, repeat], losses[:, 0]):
-        repeat = 0
-    best = losses[:, repeat]
-    # The lags are first tried together, as in a plain ridge regression: no one group of them may beat a good repeat.
+    start = int(losses.mean(axis=0).argmin())
+    if not _is_better(losses[:, start], losses[:, 0], deviations):
+        start = 0
+    best = losses[:, start]
+    # The lags are first tried together, as in a plain ridge regression: no one group of them may beat a good start.
     # Each group is then tried twice, since some help only beside others.
     lags = [group for group in search.groups if group in _LAG_GROUPS]
     for groups in [lags, *([group] for group in 2 * search.groups)]:
         tried = [penalties | dict.fromkeys(groups, penalty) for penalty in _PENALTIES]
         trials = np.stack([search.losses(each) for each in tried], axis=1)
-        which, start = np.unravel_index(trials.mean(axis=0).argmin(), trials.shape[1:])
-        if _is_better(trials[:, which, start], best, 2 if groups == ["drift"] else 1):
-            penalties, repeat, best = tried[which], int(start), trials[:, which, start]
+        which, other = np.unravel_index(trials.mean(axis=0).argmin(), trials.shape[1:])
+        if _is_better(trials[:, which, other], best, deviations):
+            penalties, start, best = tried[which], int(other), trials[:, which, other]
     errors = [
-        np.concatenate([ours[repeat, None], alone])
+        np.concatenate([ours[start, None], alone])
         for ours, alone in zip(search.errors(penalties), search.errors({}), strict=True)
     ]
-    return Choice(search.repeats[repeat], penalties, search.repeats, search.leads, errors)
+    return Choice(search.starts[start], penalties, search.starts, search.leads, errors)
 
 
 def log_error(errors: Floats) -> Floats:
@@ -93,7 +89,7 @@ def log_error(errors: Floats) -> Floats:
     return 0.5 * np.log(size.sum((-2, -1)) * np.sqrt(np.einsum("...ij,...ij", size, size)) / count**1.5 + 1e-20)
 
 
-def _is_better(losses: Floats, rival: Floats, deviations: float = 1) -> bool:
+def _is_better(losses: Floats, rival: Floats, deviations: float) -> bool:
     """Whether the mean gain over the folds passes so many standard errors, and a thousandth."""
     gains = rival - losses
     return len(gains) > 1 and bool(gains.mean() > max(deviations * gains.std(ddof=1) / np.sqrt(len(gains)), 1e-3))
@@ -104,61 +100,60 @@ class _Search:
 
     def __init__(self, grid: Grid, origins: Ints) -> None:
         layout = grid.layout
-        self.repeats = candidate_repeats(layout)
+        self.starts = local_forecasts(grid)
         self.groups = [*_LAG_GROUPS, *layout.cycles, "other columns' lags", "drift", "level", "other columns' levels"]
+        if layout.series:  # A level is measured from its series' median, which tells of the later rows.
+            self.groups.remove("level")
         self.owners = np.array(_owners(grid, self.groups))
         self.groups = [group for group in self.groups if group in self.owners]
         self.leads = leads = np.unique(np.rint(1 + (layout.horizon - 1) * np.linspace(0, 1, 12) ** 1.5)).astype(
             np.int64
         )
         self.folds = []
-        gram, moments = _normal_equations(grid, origins[:0], self.groups, self.repeats, leads)
+        origins = origins[np.argsort(grid.time[origins], kind="stable")]
+        gram, moments = _normal_equations(grid, origins[:0], self.groups, self.starts, leads)
         summed = 0
         scorable = origins[~np.isnan(grid.future(origins, leads)).all(axis=1)]
-        for fold in filter(len, np.array_split(scorable[len(scorable) * 2 // 5 :], _FOLDS)):
-            usable = int(np.searchsorted(origins, fold[0] - layout.horizon, side="right"))
-            more = _normal_equations(grid, origins[summed:usable], self.groups, self.repeats, leads)
+        scorable = scorable[len(scorable) * 2 // 5 :]
+        self.fold_size = len(scorable) / FOLDS
+        for fold in filter(len, np.array_split(scorable, FOLDS)):
+            usable = int(np.searchsorted(grid.time[origins], grid.time[fold[0]] - layout.horizon, side="right"))
+            more = _normal_equations(grid, np.sort(origins[summed:usable]), self.groups, self.starts, leads)
             gram, moments, summed = gram + more[0], moments + more[1], usable
-            scored = sample(fold, _SCORED_ORIGINS)
-            errors = np.stack(
-                [grid.future(scored, leads) - each.forecast(grid, scored, leads) for each in self.repeats]
-            )
+            scored = sample(fold, _SCORED_ORIGINS * (4 if layout.series else 1))
+            errors = np.stack([grid.future(scored, leads) - each.forecast(grid, scored, leads) for each in self.starts])
             self.folds.append((gram, moments, _regressors(grid, scored, self.groups), errors))
 
     def errors(self, penalties: dict[str, float]) -> Iterator[Floats]:
-        """Each fold's errors with each repeat, (repeats, origins, leads)."""
+        """Each fold's errors with each start, (starts, origins, leads)."""
         used = np.flatnonzero(np.isin(self.owners, list(penalties)))
         penalty = np.array([penalties[group] for group in self.owners[used]])
         for gram, moments, regressors, errors in self.folds:
-            changes = regressors[:, used] @ _solve(gram[np.ix_(used, used)], moments[used], penalty)
+            changes = regressors[:, used] @ solve(gram[np.ix_(used, used)], moments[used], penalty)
             yield errors - changes.reshape(len(changes), len(errors), -1).swapaxes(0, 1)
 
     def losses(self, penalties: dict[str, float]) -> Floats:
-        """The `log_error` of each fold with each repeat, (folds, repeats)."""
-        return np.array([log_error(errors) for errors in self.errors(penalties)] or [np.zeros(len(self.repeats))])
-
-
-def sample(origins: Ints, most: int) -> Ints:
-    """At most `most` of `origins`, in order. A fixed draw: evenly spaced ones could all fall on the same hour."""
-    return origins if len(origins) <= most else np.sort(np.random.default_rng(0).choice(origins, most, replace=False))
+        """The `log_error` of each fold with each start, (folds, starts)."""
+        return np.array([log_error(errors) for errors in self.errors(penalties)] or [np.zeros(len(self.starts))])
 
 
 def _normal_equations(
-    grid: Grid, origins: Ints, groups: Sequence[str], repeats: Sequence[Repeat], leads: Ints
+    grid: Grid, origins: Ints, groups: Sequence[str], starts: Sequence[Local], leads: Ints
 ) -> tuple[Floats, Floats]:
-    """XᵀX and XᵀY, with a column of Y for each repeat and lead. An origin weighs as much as its leads have values."""
+    """XᵀX and XᵀY, with a column of Y for each start and lead. An origin weighs as much as its leads have values."""
     width = len(_owners(grid, groups))
-    gram, moments = np.zeros((width, width)), np.zeros((width, len(repeats) * len(leads)))
+    gram, moments = np.zeros((width, width)), np.zeros((width, len(starts) * len(leads)))
     for part in chunks(origins):
         weight = np.sqrt(np.mean(~np.isnan(grid.future(part, leads)), axis=1, keepdims=True))
         x = _regressors(grid, part, groups) * weight
         future = grid.filled[part[:, None] + leads]
         gram += x.T @ x
-        moments += x.T @ (np.hstack([future - repeat.forecast(grid, part, leads) for repeat in repeats]) * weight)
+        moments += x.T @ (np.hstack([future - start.forecast(grid, part, leads) for start in starts]) * weight)
     return gram, moments
 
 
-def _solve(gram: Floats, moments: Floats, penalty: Floats) -> Floats:
+def solve(gram: Floats, moments: Floats, penalty: Floats) -> Floats:
+    """Ridge weights from the normal equations, with each penalty relative to its regressor's sum of squares."""
     if not len(gram):
         return moments
     damped = gram + np.diag(penalty * (np.diag(gram) + 1e-3 * np.trace(gram) / len(gram)) + 1e-12)

@@ -105,7 +105,8 @@ def _series_keys(times: pd.Index, cells: pd.DataFrame, report: Report) -> list[s
 def _remedy(keys: list[str], cells: pd.DataFrame, report: Report) -> str:
     apart = f"{listing(keys)} tell{'s' * (len(keys) == 1)} them apart, so " if keys else ""
     if not report.file:
-        return f"{apart}select one series, tell them apart with series=, or combine the rows, as in frame.groupby(level=0).sum()"
+        combine = "or combine the rows, as in frame.groupby(level=0).sum()"
+        return f"{apart}pass series={keys or ''}, select one series, {combine}"
     merge = f"or combine the rows, as with {option('duplicates', 'sum' if keys else 'mean')}"
     if not keys:
         return f"name all the columns that hold the time with time= (--time), {merge}"

@@ -84,7 +84,7 @@ def _refuse_swapped_dates(index: pd.DatetimeIndex, cells: pd.Series) -> None:
 def _describe_axis(rows: pd.Index, report: Report) -> None:
     """Several series are described by the times that any of them has."""
     index = pd.DatetimeIndex(rows.get_level_values(-1)).unique().sort_values()
-    if rows.nlevels > 1:
+    if isinstance(rows, pd.MultiIndex):
         report.notes.append(f"it holds {rows.droplevel(-1).nunique():,} series")
     daily = bool((index == index.normalize()).all())
     report.start, report.end = (str(time.date() if daily else time) for time in (index[0], index[-1]))

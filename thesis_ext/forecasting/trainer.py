@@ -1,4 +1,4 @@
-"""Training a `CausalIB` on windows drawn from one long series."""
+"""Training a `CausalIB` on windows drawn from one long sequence."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from thesis_ext.bottleneck import CausalIB
 
+from .arrays import Floats, Ints, spread
 from .blend import Blend
-from .grid import WINDOW, Grid
-from .layout import Floats, Ints, Layout, spread
+from .grid import Grid
+from .layout import WINDOW, Layout
+from .local import Repeat, Smoothing
 
 STRIDE = WINDOW // 2  # A window yields forecasts for its second half, so each has read at least this many steps.
 MOST_DEVIATIONS = 8.0
 _PATHS = 8
+_MOST_SIDE = 64  # Columns of side information for the inputs known ahead.
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,10 @@ class Correction:
 
     def forecast(self, grid: Grid, blend: Blend, origins: Ints) -> tuple[Floats, Floats]:
         """What to add to the linear forecast, and a factor on the interval's width; both (origins, horizon)."""
-        window, back = np.divmod(origins[-1] - origins, STRIDE)
-        used, window = np.unique(window, return_inverse=True)
-        steps = origins[-1] - STRIDE * used[:, None] + np.arange(1 - WINDOW, 1)
+        series = grid.series[origins]
+        back = (origins[np.searchsorted(series, series, "right") - 1] - origins) % STRIDE
+        ends, window = np.unique(origins + back, return_inverse=True)
+        steps = ends[:, None] + np.arange(1 - WINDOW, 1)
         places, where = np.unique(steps.ravel(), return_inverse=True)
         x, side = (as_tensor(each[where.reshape(steps.shape)]) for each in network_inputs(grid, blend, places))
         mean, std, _ = self.network.predict(x, side, samples=_PATHS)
@@ -46,8 +50,9 @@ def network_leads(layout: Layout) -> Ints:
 
 
 def network_inputs(grid: Grid, blend: Blend, places: Ints) -> tuple[Floats, Floats]:
-    """The encoder's input and the decoder's side information at each place. Both hold the calendar.
+    """The encoder's input and the decoder's side information at each place.
 
+    Both hold the calendar, and the side information holds the inputs known ahead.
     Levels and the longer cycles are given only if the ridge forecast found them useful. Otherwise they tell the
     network little but the date, and it would learn the training rows by heart.
     """
@@ -56,24 +61,47 @@ def network_inputs(grid: Grid, blend: Blend, places: Ints) -> tuple[Floats, Floa
     calendar = np.hstack([np.empty((len(places), 0)), *(grid.waves(places, cycle, 2) for cycle in cycles)])
     leads = spread(layout.horizon, 4, 0)
     movement = layout.changes[0] * grid.volatility[places, None]
-    outlook = blend.forecast(grid, places, leads) - grid.filled[places, None]
     target = grid.filled[:, None]
+    outlook = blend.forecast(grid, places, leads)
     columns = [
         (target[places] - target[places - 1]) / movement,
-        outlook / (movement * np.sqrt(leads)),
-        _level(target, places, layout, "level" in blend.ridge.penalties),
-        np.log(grid.volatility[places, None]),
+        (outlook - target[places]) / (movement * np.sqrt(leads)),
+        *(_shape(grid, places, outlook, leads) if layout.series else _levels(grid, blend, places)),
         np.isnan(grid.target[places, None]),
         (grid.others[places] - grid.others[places - 1]) / (2 * np.array(layout.changes[1:])),
         _level(grid.others, places, layout, "other columns' levels" in blend.ridge.penalties),
         grid.stale[places].sum(axis=1, keepdims=True) / max(grid.stale.shape[1], 1),
         calendar,
     ]
-    return np.hstack(columns).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS), calendar
+    count = max(_MOST_SIDE // max(len(layout.future), 1), 2)
+    ahead = grid.inputs[places[:, None] + spread(layout.horizon, count, 0)].reshape(len(places), -1)
+    return np.hstack(columns).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS), np.hstack([calendar, ahead])
 
 
 def as_tensor(values: NDArray[np.floating]) -> Tensor:
     return torch.from_numpy(values.astype(np.float32))
+
+
+def _levels(grid: Grid, blend: Blend, places: Ints) -> list[Floats]:
+    """Where a lone series stands, and how much it moves."""
+    level = _level(grid.filled[:, None], places, grid.layout, "level" in blend.ridge.penalties)
+    return [level, np.log(grid.volatility[places, None])]
+
+
+def _shape(grid: Grid, places: Ints, outlook: Floats, leads: Ints) -> list[Floats]:
+    """What tells one series of a long table from another, whatever their scales."""
+    layout, movement, last = grid.layout, grid.volatility[places, None], grid.filled[places, None]
+    season, one = layout.seasons[0], np.array([1])
+    rivals = [each.forecast(grid, places, leads) for each in (Smoothing(), Smoothing(0.0), Repeat(season))]
+    height = (last - grid.smoother.zero[places, None]) / movement
+    return [
+        *((rival - outlook) / movement for rival in rivals),
+        (last - Smoothing().forecast(grid, places - 1, one)) / movement,
+        (last - grid.filled[places - season, None]) / movement,
+        _level(grid.filled[:, None], places, layout, False) / (4 * movement),
+        np.arcsinh(height) / 2 - 1,
+        np.log1p(grid.age[places, None].clip(0, 10 * season + WINDOW)) / 2 - 1,
+    ]
 
 
 def _level(values: Floats, places: Ints, layout: Layout, absolute: bool) -> Floats:

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from pandas.testing import assert_frame_equal
+
+from thesis_ext import Forecaster
+
+from .series import framed
+
+
+def promoted(rows=400, share=0.3, lift=80):
+    """A frame whose last seven rows are plans, and what will then be sold, without the noise of 3."""
+    rng = np.random.RandomState(0)
+    promo = (rng.rand(rows + 7) < share).astype(float)
+    promo[[-2, -5, -9]] = 1
+    truth = 100 + 20 * (np.arange(rows + 7) % 7 == 0) + lift * promo
+    sales = np.where(np.arange(rows + 7) < rows, truth + 3 * rng.standard_normal(rows + 7), np.nan)
+    return framed(sales, "D", promo=promo, noise=rng.standard_normal(rows + 7)), truth[rows:]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("future", [None, "PROMO"])
+@pytest.mark.parametrize(("rows", "share", "lift"), [(400, 0.3, 80), (28, 0.3, 80), (400, 0.01, 400)])
+def test_planned_promotions_are_used_and_past_ones_are_not_repeated(future, rows, share, lift):
+    frame, truth = promoted(rows, share, lift)
+    forecaster = Forecaster("y", 7, future=future).fit(frame)
+    np.testing.assert_allclose(forecaster.predict(frame)["mean"], truth, atol=7)
+    assert "'promo'" in forecaster.describe()
+
+
+def test_a_backtest_gives_the_plans_to_the_model_and_not_to_the_naive_baselines():
+    frame, _ = promoted()
+    scores = Forecaster("y", 7).backtest(frame)
+    assert scores.loc["model", "mae"] < 3 and scores.loc["model", "coverage"] == pytest.approx(0.9, abs=0.06)
+    assert_frame_equal(Forecaster("y", 7, future=["promo", "noise"]).backtest(frame.dropna()), scores, rtol=0.02)
+    blind = Forecaster("y", 7, future=[]).backtest(frame)
+    assert blind.loc["model", "mae"] > 25
+    assert blind.loc["last value", "mae"] == pytest.approx(scores.loc["last value", "mae"])
+
+
+def test_an_effect_may_bend_and_depend_on_the_hour():
+    heat, noise = np.random.RandomState(0).standard_normal((2, 924))
+    truth = 50 + 10 * np.abs(heat) * (1 + np.sin(np.arange(924) * np.pi / 12))
+    frame = framed(np.r_[(truth + 0.3 * noise)[:900], np.full(24, np.nan)], heat=heat)
+    assert np.abs(Forecaster("y", 24).fit(frame).predict(frame)["mean"] - truth[900:]).mean() < 0.7
+
+
+def test_the_network_reads_the_inputs_as_side_information(tmp_path):
+    """No sum of one function of each input gives their product."""
+    a, b, noise = np.random.RandomState(0).standard_normal((3, 1500))
+    frame = framed(np.sign(a) * np.sign(b) + 0.1 * noise, "D", a=np.sign(a), b=np.sign(b))
+    forecaster = Forecaster("y", 1, future=["a", "b"], beta=[0.001], max_steps=150).fit(frame.iloc[:1300])
+    forecaster.save(tmp_path / "model")
+    mae = Forecaster.load(tmp_path / "model").evaluate(frame).summary["mae"]
+    assert mae["model"] < 0.5 * mae["ridge"]
+
+
+def test_plans_that_are_lacking_are_named():
+    frame, _ = promoted()
+    with pytest.raises(ValueError, match="not 7 values of 'promo' after the target's last value"):
+        Forecaster("y", 7, future="promo").fit(frame).predict(frame.iloc[:-1])
+    with pytest.warns(UserWarning, match="recent mean stands in"):
+        assert Forecaster("y", 7).fit(frame).predict(frame.dropna())["mean"].between(100, 170).all()
+    with pytest.warns(UserWarning, match="'promo', 'noise' after the target's last one are not used"):
+        Forecaster("y", 7).fit(frame.iloc[:-1])
+    with pytest.raises(ValueError, match="no input 'y'"):
+        Forecaster("y", 7, future="y").fit(frame)

@@ -1,0 +1,144 @@
+"""Pasts that mislead: changes of level, spikes, changes of the clocks, mistyped times, and very few rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pandas.testing import assert_frame_equal
+
+from thesis_ext import Forecaster, read_series
+from thesis_ext.forecasting import fitting
+from thesis_ext.forecasting.smoothing import Smoother
+
+from .series import daily_wave, framed, hasty, squared_driver
+
+
+def linear(horizon, target="y", **options):
+    return Forecaster(target, horizon, max_steps=0, **options)
+
+
+@pytest.mark.parametrize(("after", "falling", "flat"), [(5e3, 12, 25), (5e3, 1, 10), (15e3, 30, 60), (9e4, 12, 25)])
+def test_a_change_of_level_neither_runs_on_nor_is_undone(after, falling, flat):
+    level = np.r_[np.full(900, 35e3), np.linspace(35e3, after, falling), np.full(flat, after)]
+    noise = 1 + 0.08 * np.random.RandomState(0).standard_normal(len(level))
+    frame = framed(level * noise * (1 + 0.15 * (np.arange(len(level)) % 7 > 3)), "D")
+    with pytest.warns(UserWarning, match="level has changed"):
+        assert linear(28).fit(frame).predict(frame)["mean"].between(0.7 * after, 1.5 * after).all()
+
+
+@pytest.mark.filterwarnings("ignore:the level has changed")
+def test_the_pedestrians_of_a_lockdown_stay_near_their_new_level(data_dir):
+    frame = read_series(data_dir / "series" / "example_pedestrians_covid.csv").loc[:"2020-04-20"]
+    assert linear(28).fit(frame).predict(frame)["mean"].between(2500, 10_000).all()
+
+
+@pytest.mark.filterwarnings("ignore:the last value lies far")
+@settings(max_examples=5)
+@given(
+    row=st.sampled_from([0, 3, 300, 490, 576, 597, 599]), size=st.sampled_from([-60, 60, 1e9]), rows=st.integers(1, 2)
+)
+def test_a_spike_is_not_echoed(row, size, rows):
+    frame = daily_wave(600)
+    expected = linear(24).fit(frame).predict(frame)
+    frame.iloc[row : row + rows, 0] += size
+    np.testing.assert_allclose(linear(24).fit(frame).predict(frame), expected, atol=1)
+
+
+def test_a_spike_in_the_last_row_is_warned_of_and_scored():
+    frame = daily_wave(300)
+    forecaster = linear(1).fit(frame.iloc[:-1])
+    frame.iloc[-1, 0] = 1050
+    with pytest.warns(UserWarning, match="taken for a spike"):
+        forecaster.predict(frame)
+    assert forecaster.evaluate(frame).summary.loc["model", "mae"] == pytest.approx(1000, abs=15)
+
+
+@pytest.mark.parametrize("rows", [24, 120])
+def test_a_peak_that_recurs_is_no_spike(rows):
+    truth = 100.0 + 900 * (np.arange(rows + 12) % 12 == 11)
+    frame = framed(truth[:rows] + np.random.RandomState(0).standard_normal(rows), "MS")
+    np.testing.assert_allclose(linear(12).fit(frame).predict(frame)["mean"], truth[rows:], rtol=0.05)
+
+
+@pytest.mark.parametrize("freq", ["h", "30min"])
+@pytest.mark.parametrize("end", ["2024-03-30 19:00", "2024-04-01 03:00", "2024-10-26 12:00", "2024-10-27 09:00"])
+def test_the_daily_peak_keeps_its_hour_when_the_clocks_change(freq, end):
+    times = pd.date_range("2024", "2025", freq=freq, tz="Europe/Berlin")
+    truth = pd.Series(2 + 10.0 * (times.hour == 18), times, name="y")
+    past = truth.loc[:end].iloc[-900:] + 0.1 * np.random.RandomState(0).standard_normal(900)
+    forecast = linear(46).fit(past).predict(past)["mean"]
+    assert forecast.index.equals(times[times > past.index[-1]][:46])
+    np.testing.assert_allclose(forecast, truth[forecast.index], atol=0.5)
+
+
+def test_a_series_that_has_ignored_one_change_of_the_clocks_ignores_the_next():
+    times = pd.date_range("2024-03-20", "2024-10-28", freq="h", tz="Europe/Berlin")
+    truth = pd.Series(2 + 10.0 * (times.tz_convert("UTC").hour == 11), times, name="y")
+    past = truth.iloc[:-30] + 0.1 * np.random.RandomState(0).standard_normal(len(times) - 30)
+    np.testing.assert_allclose(linear(30).fit(past).predict(past)["mean"], truth.iloc[-30:], atol=0.5)
+
+
+@pytest.mark.parametrize(
+    ("freq", "years"),
+    [("h", [2202]), ("h", [2022]), ("D", [2031, 2201]), ("MS", [2201]), ("h", [1921]), ("h", [2202] * 24)],
+)
+def test_mistyped_years_do_not_move_the_forecast(freq, years):
+    frame = daily_wave(300, freq=freq)
+    rows = 100 + np.arange(len(years))
+    times = frame.index.tolist()
+    for row, year in zip(rows, years, strict=True):
+        times[row] = times[row].replace(year=year)
+    mistyped, without = frame.set_axis(pd.DatetimeIndex(times)), frame.drop(frame.index[rows])
+    with pytest.warns(UserWarning, match=f"mistyped, and left out: '{years[0]}"):
+        forecast = linear(3).fit(mistyped).predict(mistyped)
+    assert_frame_equal(forecast, linear(3).fit(without).predict(without))
+
+
+@pytest.mark.parametrize(("freq", "season"), [("QS", 4), ("D", 7), ("MS", 12), ("h", 24), ("W", 52)])
+def test_two_seasons_are_enough(freq, season):
+    steps = np.arange(4 * season)
+    truth = 100 + 5 * steps / season + 20 * np.sin(2 * np.pi * steps / season)
+    frame = framed(truth[: 2 * season] + 0.2 * np.random.RandomState(0).standard_normal(2 * season), freq)
+    forecaster = Forecaster("y", 2 * season).fit(frame)
+    forecast = forecaster.predict(frame)
+    np.testing.assert_allclose(forecast["mean"], truth[2 * season :], atol=5)
+    assert forecast.eval("lower < mean < upper").all() and "too few rows" in forecaster.describe()
+
+
+def test_the_intervals_of_short_series_hold_their_share():
+    inside = []
+    for steps in np.random.RandomState(0).standard_normal((30, 36)):
+        frame = framed(100 + 10 * np.sin(np.arange(36) * np.pi / 6) + steps.cumsum(), "MS")
+        forecast = Forecaster("y", 12).fit(frame.iloc[:24]).predict(frame.iloc[:24])
+        inside.append(frame["y"].iloc[24:].between(forecast["lower"], forecast["upper"]))
+    assert 0.82 < np.mean(inside) < 0.98
+
+
+def test_a_few_hundred_rows_train_no_network(monkeypatch):
+    monkeypatch.setattr(fitting, "choose_network", lambda *_: pytest.fail("a network was trained"))
+    assert Forecaster("y", 7).fit(daily_wave(900)).report_["trials"] == []
+
+
+def test_the_calibration_rows_set_the_intervals_and_choose_nothing():
+    frame = squared_driver(600)
+    first = hasty(2, max_steps=20).fit(frame)
+    changed = frame.copy()
+    changed.loc[first.report_["calibration_start"] :, "y"] = 2 + 2 * (np.arange(150) % 5 == 0)
+    second = hasty(2, max_steps=20).fit(changed)
+    for choice in ("ridge_inputs", "ridge_share", "seasonal_steps", "trials", "network_weight"):
+        assert second.report_[choice] == first.report_[choice]
+    assert not np.allclose(*(each.predict(frame).eval("upper - lower") for each in (first, second)), rtol=0.02)
+
+
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 99), season=st.sampled_from([1, 4, 7]), origin=st.integers(0, 59), scale=st.floats(1e-6, 1e6)
+)
+def test_smoothing_reads_only_its_own_series_past_and_ignores_the_unit(seed, season, origin, scale):
+    values, leads = 20 + np.random.RandomState(seed).standard_normal(60).cumsum(), np.arange(1, 9)
+    alone = Smoother(values[: origin + 1], np.zeros(60, int), np.zeros(60), season)
+    table = np.r_[np.full(30, 1e9), scale * values]
+    among = Smoother(table, np.repeat([0, 30], [30, 60]), np.zeros(90), season)
+    expected = scale * alone.forecast(np.array([origin]), leads, 1.0)[0]
+    np.testing.assert_allclose(among.forecast(np.arange(90), leads, 1.0)[30 + origin], expected, rtol=1e-4)

@@ -1,0 +1,96 @@
+"""What the inputs known ahead add to the target: a ridge regression with time-series errors.
+
+The effect is taken out of the past before anything else is forecast, and put back at the times forecast. So last week's
+promotion is not repeated, and next week's is not missed.
+"""
+
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+import numpy as np
+
+from .arrays import Floats, Ints
+from .grid import Grid
+from .ridge import FOLDS, solve
+
+_PENALTIES = (1e-3, 1e-1, 1.0, 10.0)
+_MOST_REGRESSORS = 64  # For the bends and the daily waves to be tried.
+_RARE = 2.5  # Standard deviations. An input that lies farther out may well explain a spike.
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A sum of one function of each input."""
+
+    knots: list[list[float]]  # For each input, where its effect may bend.
+    daily: bool  # Whether the effects change with the time of day.
+    season: int  # The rows are compared with those so many steps earlier.
+    penalty: float
+    weights: list[float] = field(default_factory=list)
+    gains: dict[str, float] = field(default_factory=dict)  # In a long table: how strongly each series responds.
+
+    def values(self, grid: Grid) -> Floats:
+        """The effect on the scaled target, (steps,)."""
+        gains = np.array([self.gains.get(name, 1.0) for name in grid.names])
+        return self._regressors(grid) @ self.weights * gains[grid.series]
+
+    def fitted(self, grid: Grid) -> "Effect":
+        """With the weights that suit `grid`."""
+        x, y, _ = _surprises(grid, self._regressors(grid), self.season)
+        effect = replace(self, weights=solve(x.T @ x, x.T @ y, np.full(x.shape[1], self.penalty)).tolist())
+        return replace(effect, gains=effect.series_gains(grid))
+
+    def series_gains(self, grid: Grid) -> dict[str, float]:
+        """Each series' own multiple of the shared effect, drawn towards one as far as its noise leaves it in doubt."""
+        if not grid.layout.series:
+            return {}
+        x, y, places = _surprises(grid, self._regressors(grid) @ np.array(self.weights)[:, None], self.season)
+        sums = (x[:, 0] ** 2, x[:, 0] * y, y**2, None)
+        xx, xy, yy, rows = (np.bincount(grid.series[places], each, len(grid.names)) for each in sums)
+        doubt = 4 * (yy - xy**2 / (xx + 1e-12)).clip(0) / np.maximum(rows - 1, 1) + (rows < 2) + 1e-12
+        return dict(zip(grid.names, ((xy + doubt) / (xx + doubt)).tolist(), strict=True))
+
+    def _regressors(self, grid: Grid) -> Floats:
+        bends = [(column[:, None] - knots).clip(0) for column, knots in zip(grid.inputs.T, self.knots, strict=True)]
+        x = np.hstack([grid.inputs, *bends])
+        waves = grid.waves(np.arange(len(x)), "day", 3).T if self.daily else np.empty((0, len(x)))
+        return np.hstack([x, *(x * wave[:, None] for wave in waves)])
+
+
+def choose_effect(grid: Grid) -> Effect:
+    """The form and the penalty that best explain each stretch of rows from the others."""
+    seen = grid.inputs[~np.isnan(grid.target)].T
+    straight: list[list[float]] = [[] for _ in seen]
+    knots = [np.unique(np.quantile(each, [0.25, 0.5, 0.75])).tolist() * (len(np.unique(each)) > 4) for each in seen]
+    layout, best, least = grid.layout, Effect(straight, False, 1, _PENALTIES[0]), np.inf
+    forms = [(straight, False), (knots, False), *[(straight, True), (knots, True)] * ("day" in layout.cycles)]
+    for (bends, daily), season in product(forms, sorted({1, layout.seasons[0]})):
+        if (daily or any(bends)) and (len(bends) + sum(map(len, bends))) * (1 + 6 * daily) > _MOST_REGRESSORS:
+            continue
+        x, y, _ = _surprises(grid, Effect(bends, daily, season, 0.0)._regressors(grid), season)
+        folds = [
+            (a, b, a.T @ a, a.T @ b) for a, b in zip(np.array_split(x, FOLDS), np.array_split(y, FOLDS), strict=True)
+        ]
+        gram, moments = x.T @ x, x.T @ y
+        for penalty in _PENALTIES:
+            penalties = np.full(len(gram), penalty)
+            loss = sum(np.sum((b - a @ solve(gram - aa, moments - ab, penalties)) ** 2) for a, b, aa, ab in folds)
+            if len(y) > FOLDS and loss / len(y) < 0.99 * least:
+                best, least = Effect(bends, daily, season, penalty), loss / len(y)
+    return best
+
+
+def _surprises(grid: Grid, regressors: Floats, season: int) -> tuple[Floats, Floats, Ints]:
+    """How far the regressors and the target lie from their means over the last few seasons; and at which places.
+
+    Levels, trends and seasons drop out, so they cannot be taken for an input's effect.
+    """
+    layout, target = grid.layout, grid.target
+    target = np.where(grid.spikes(target) & (np.abs(grid.inputs).max(axis=1) < _RARE), np.nan, target)
+    places = np.flatnonzero(~np.isnan(target))
+    earlier = [places - back * season for back in range(1, 1 + min(4, layout.padding // season))]
+    counts = np.sum([~np.isnan(target[each]) for each in earlier], axis=0)
+    table = np.where(np.isnan(target[:, None]), 0.0, np.column_stack([regressors, target]))
+    table = (table[places] - sum(table[each] for each in earlier) / counts.clip(1)[:, None])[counts > 0]
+    table -= table.sum(axis=0) / max(len(table), 1)
+    return table[:, :-1], table[:, -1], places[counts > 0]
