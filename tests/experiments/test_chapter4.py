@@ -53,7 +53,7 @@ def test_weather_reads_the_station_s_ten_minute_file(tmp_path):
 
 
 @pytest.mark.usefixtures("_hardly_training")
-def test_yesterday_s_close_beats_the_thesis(data_dir, tmp_path):
+def test_the_stocks_run_scores_yesterday_s_close_on_the_shared_days(data_dir, tmp_path):
     run_experiment("stocks", Run(tmp_path, data_dir, mode="quick"))
     assert results(tmp_path)["days"] == 3525
     assert results(tmp_path)["yesterday"]["near_nmae"] == pytest.approx(0.086, abs=0.001)

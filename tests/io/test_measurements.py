@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from thesis_ext.forecasting.frames import read_history
+from thesis_ext.forecasting.history import read_history
 from thesis_ext.io.frames import frame_numbers
 from thesis_ext.io.report import Report
 from thesis_ext.io.series import load_series
@@ -123,7 +123,7 @@ def test_the_same_repeated_times_are_merged_or_refused(tmp_path, conflicts):
     frame = pd.DataFrame({"y": np.arange(100.0)}, pd.date_range("2020", periods=100, freq="h", name="time"))
     given = pd.concat([frame, frame.iloc[:conflicts] + 1, frame.iloc[-5:]])
     given.to_csv(tmp_path / "table.csv")
-    for read in (lambda: load_series(tmp_path / "table.csv")[0]["y"], lambda: read_history(given, "y", {}).target):
+    for read in (lambda: load_series(tmp_path / "table.csv")[0]["y"], lambda: read_history(given, "y", [], {}).target):
         if conflicts > 5:
             with pytest.raises(ValueError, match=f"{conflicts} rows repeat the time of another"):
                 read()

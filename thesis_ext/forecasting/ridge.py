@@ -186,12 +186,14 @@ def _group(grid: Grid, origins: Ints, group: str) -> Floats:
         return np.hstack([grid.others[origins], ones]) if others else grid.others[origins]
     if group == "level":
         return np.hstack([grid.filled[origins, None], ones])
+    # The series of a long table share a drift and a calendar, each in proportion to how much it now moves.
+    size = grid.volatility[origins, None] if grid.layout.series else ones
     if group == "drift":
-        return ones
-    waves = grid.waves(origins, group, 6)
+        return size
+    waves = size * grid.waves(origins, group, 6)
     if group in ("week", "year") and "day" in grid.layout.cycles:  # The daily pattern differs by weekday and season.
         products = grid.waves(origins, "day", 2)[:, :, None] * grid.waves(origins, group, 3)[:, None, :]
-        return np.hstack([waves, products.reshape(len(origins), -1)])
+        return np.hstack([waves, size * products.reshape(len(origins), -1)])
     return waves
 
 

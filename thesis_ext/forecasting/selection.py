@@ -23,7 +23,7 @@ from .trainer import COLLAPSED_KL, Recipe, Sequences, Trainer, gradients_on, mea
 
 DEFAULT_BETAS = (0.01, 0.1, 1.0)
 _PATIENCE = 100  # Steps without a gain, on top of half as many as the best network took.
-_BLOCKS = 8  # Stretches of the validation rows, which count as independent trials of the network.
+_BLOCKS = 8  # Stretches of the validation rows that count as independent trials, unless there are more series.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def choose_network(
     """The correction, or None if it does not help; the best trial, or None if all collapse; and every trial.
 
     The targets up to the time `split` are trained on, and the origins from then on validate. Unless βs were asked for,
-    the search ends if the first, which compresses least, finds nothing.
+    a lone series' search ends if the first, which compresses least, finds nothing.
     """
     task = _Task(grid, blend, origins, split, training)
     validation = _Validation(task, origins[grid.time[origins] >= split])
@@ -66,7 +66,7 @@ def choose_network(
         network, trial = validation.train(beta)
         trials.append(trial)
         corrections.append(None if trial.collapsed else training.world.share(validation.trusted(network)))
-        if not training.betas and not any(corrections):
+        if not (training.betas or grid.layout.series or any(corrections)):
             break
     alive = [pair for pair in zip(corrections, trials, strict=True) if not pair[1].collapsed]
     if not alive:
@@ -165,11 +165,14 @@ class _Validation:
         if not can_judge(len(self.origins), grid.layout.horizon):
             return None
         change, width = Correction(network, units, 1.0, 1.0).forecast(grid, self.task.blend, self.origins)
+        _, blocks = np.unique(grid.series[self.origins], return_inverse=True)
+        if blocks[-1] < _BLOCKS:
+            blocks = np.arange(len(blocks)) * _BLOCKS // len(blocks)
         weight = float(min(np.linspace(0, 1, 11), key=lambda weight: float(log_error(self.errors - weight * change))))
-        weight *= _trust(np.abs(self.errors) - np.abs(self.errors - weight * change))
+        weight *= _trust(np.abs(self.errors) - np.abs(self.errors - weight * change), blocks)
         sizes = np.abs(self.errors - weight * change) / grid.volatility[self.origins, None]
         power = min((0.5, 1.0), key=lambda power: np.nanmean(_laplace_nll(sizes, width**power)))
-        power *= _trust(_laplace_nll(sizes, 1.0) - _laplace_nll(sizes, width**power))
+        power *= _trust(_laplace_nll(sizes, 1.0) - _laplace_nll(sizes, width**power), blocks)
         return Correction(network, units, weight, power) if weight or power else None
 
     def _mae(self, change: Floats | float) -> float:
@@ -186,10 +189,10 @@ def can_judge(origins: int, horizon: int) -> bool:
     return origins >= 3 * max(horizon, _BLOCKS)
 
 
-def _trust(gains: Floats) -> float:
+def _trust(gains: Floats, blocks: Ints) -> float:
     """From 0, unless the gains (origins, leads) are two standard errors above zero, to 1 where they are certain."""
-    blocks = np.array([np.nansum(block) for block in np.array_split(gains, _BLOCKS)])
-    mean, error = float(blocks.mean()), float(blocks.std(ddof=1)) / math.sqrt(_BLOCKS)
+    sums = np.bincount(blocks, np.nansum(gains, axis=1))
+    mean, error = float(sums.mean()), float(sums.std(ddof=1)) / math.sqrt(len(sums))
     return 1 - (error / mean) ** 2 if mean > 2 * error else 0.0
 
 
