@@ -64,7 +64,9 @@ def choose_effect(grid: Grid) -> Effect:
     knots = [np.unique(np.quantile(each, [0.25, 0.5, 0.75])).tolist() * (len(np.unique(each)) > 4) for each in seen]
     layout, best, least = grid.layout, Effect(straight, False, 1, _PENALTIES[0]), np.inf
     forms = [(straight, False), (knots, False), *[(straight, True), (knots, True)] * ("day" in layout.cycles)]
-    for (bends, daily), season in product(forms, sorted({1, layout.seasons[0]})):
+    # Rows much closer than the horizon would show only an input's first, quick effect.
+    seasons = {min((layout.horizon + 1) // 2, layout.reach), *layout.seasons}
+    for (bends, daily), season in product(forms, sorted(seasons)):
         if (daily or any(bends)) and (len(bends) + sum(map(len, bends))) * (1 + 6 * daily) > _MOST_REGRESSORS:
             continue
         x, y, _ = _surprises(grid, Effect(bends, daily, season, 0.0)._regressors(grid), season)
