@@ -1,4 +1,4 @@
-"""Series whose future is known, and a forecaster that hardly trains."""
+"""Series whose future is known, and a forecaster that trains no network unless given steps."""
 
 import numpy as np
 import pandas as pd
@@ -24,4 +24,4 @@ def squared_driver(rows, freq="h"):
 
 
 def hasty(horizon, target="y", **options):
-    return Forecaster(target, horizon, **{"beta": [0.1], "max_steps": 1, **options})
+    return Forecaster(target, horizon, **{"beta": [0.1], "max_steps": 0, **options})

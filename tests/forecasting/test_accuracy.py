@@ -83,7 +83,7 @@ def test_rows_across_a_gap_are_not_neighbours():
     assert forecaster.report_["gaps"] == 3
 
 
-def test_a_lasting_change_of_level_makes_the_model_fall_back_on_a_baseline():
+def test_a_lasting_change_of_level_moves_the_model_over_to_smoothing():
     reverting = signal.lfilter([1], [1, -0.6], np.random.RandomState(0).standard_normal(7000))
     frame = framed(reverting + np.repeat([0, 20], [6000, 1000]), "D")
     forecaster = hasty(4).fit(frame.iloc[:6000])
@@ -147,7 +147,7 @@ def test_forecasts_are_finite_and_ordered_whatever_is_missing(seed, rows, horizo
     values = scale * rng.standard_t(2, (2, rows)).cumsum(axis=1) * (rng.rand(2, rows) >= zeros)
     values[rng.rand(2, rows) < 0.15] = rng.choice([np.nan, np.inf])
     frame = framed(values[0], freq, x=values[1])[rng.rand(rows) > 0.05]
-    forecast = hasty(horizon).fit(frame).predict(frame)
+    forecast = hasty(horizon, max_steps=1).fit(frame).predict(frame)
     assert len(forecast) == horizon and np.isfinite(forecast.to_numpy()).all()
     assert forecast.eval("lower <= mean <= upper").all()
 

@@ -90,13 +90,7 @@ def test_a_kept_number_stays_data_for_the_saved_model_which_may_replace_its_own_
         assert pd.read_csv("forecast/forecast.csv")["time"][0] == "2021-01-03 12:00:00"
 
 
-@pytest.fixture
-def _hardly_training(monkeypatch):
-    monkeypatch.setitem(Forecaster.__init__.__kwdefaults__, "max_steps", 1)
-
-
-@pytest.mark.usefixtures("_hardly_training")
-@pytest.mark.filterwarnings("ignore:the last value baseline")
+@pytest.mark.filterwarnings("ignore:the (last value lies|level has changed)")
 def test_a_saved_model_reads_its_own_sentinels_and_no_others():
     frame = daily_wave(60).rename_axis("time")
     frame.iloc[[20, 30], 0] = -200
@@ -109,7 +103,6 @@ def test_a_saved_model_reads_its_own_sentinels_and_no_others():
         assert pd.read_csv("next/forecast.csv")["time"][0] == f"2021-01-03 {start}:00"
 
 
-@pytest.mark.usefixtures("_hardly_training")
 def test_the_folder_s_results_are_replaced_together_or_not_at_all(monkeypatch):
     def contents():
         return {path.name: path.read_bytes() for path in Path("forecast").iterdir()}

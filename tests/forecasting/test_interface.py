@@ -169,6 +169,14 @@ def test_a_model_saved_by_the_first_release_still_forecasts_the_same():
     np.testing.assert_allclose(forecast, expected, atol=1e-4)
 
 
+def test_a_model_saved_by_the_first_release_still_falls_back_on_a_baseline():
+    frame = squared_driver(600, "6h")
+    frame.iloc[-100:, 0] += 500
+    with pytest.warns(UserWarning, match="baseline has done far better"):
+        forecast = Forecaster.load(Path(__file__).with_name("forecaster-0.1.safetensors")).predict(frame)
+    np.testing.assert_allclose(forecast["mean"], frame["y"].iloc[-4:].mean(), atol=3)
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -2,12 +2,14 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 from thesis_ext import Forecaster
 from thesis_ext.forecasting import history, layout
 
-pytestmark = pytest.mark.filterwarnings("ignore:the (level|last value|seasonal)")
+pytestmark = pytest.mark.filterwarnings("ignore:the level has changed")
 MONTHS = pd.date_range("2010", periods=126, freq="MS", name="month")
 
 
@@ -131,3 +133,26 @@ def test_each_series_responds_to_its_own_plans_in_its_own_way():
 def test_keys_that_do_not_tell_the_series_apart_are_named(series, message):
     with pytest.raises(ValueError, match=message):
         pooled(series=series).fit(shops()[0])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
+@settings(max_examples=12)
+@given(
+    seed=st.integers(0, 1000),
+    lengths=st.lists(st.integers(1, 120), max_size=4),
+    longest=st.sampled_from([14, 30, 150]),
+    horizon=st.sampled_from([1, 5, 40]),
+    freq=st.sampled_from(["h", "D", "B", "QS", "SMS"]),
+    zeros=st.sampled_from([0.0, 0.9]),
+)
+def test_every_series_gets_a_finite_forecast_whatever_is_missing(seed, lengths, longest, horizon, freq, zeros):
+    rng, parts = np.random.RandomState(seed), {}
+    for name, rows in enumerate([longest, *lengths]):
+        values = 10.0 ** rng.randint(-6, 9) * rng.standard_t(2, (rows, 2)).cumsum(axis=0) * (rng.rand(rows, 2) >= zeros)
+        values[1:-1][rng.rand(rows, 2)[1:-1] < 0.1] = np.nan
+        times = pd.date_range("2021-03-26", periods=rows, freq=freq, tz="Europe/Berlin")
+        parts[name] = pd.DataFrame(values, times, ["y", "x"])
+    table = pd.concat(parts, names=["n", "time"])
+    forecast = Forecaster("y", horizon, series="n", beta=[0.1], max_steps=1).fit(table).predict(table)
+    assert len(forecast) == horizon * len(parts) and np.isfinite(forecast.to_numpy()).all()
+    assert forecast.eval("lower <= mean <= upper").all()

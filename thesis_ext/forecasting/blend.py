@@ -1,4 +1,4 @@
-"""The forecast that the network corrects, a weighted mean of the ridge forecast and the local ones; and its guards."""
+"""The forecast that the network corrects, a weighted mean of the ridge forecast and the local ones."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,10 @@ from scipy import optimize
 from .arrays import Floats, Ints
 from .grid import Grid
 from .layout import WINDOW
-from .local import Local, Repeat, Smoothing
+from .local import Local, Repeat
 from .ridge import Choice, Ridge, log_error
 
 _BANDS = 4  # Stretches of the horizon that get weights of their own.
-# A local forecast takes over as the recent error, or the shift in level, goes between these multiples of its norm.
 _SUSPECT, _FAILED = 1.5, 2.5
 
 
@@ -51,29 +50,6 @@ def blend_weights(choice: Choice, horizon: int) -> Floats:
     return weights
 
 
-def fallback_shares(grid: Grid, blend: Blend, naive: list[Repeat], origins: Ints) -> Floats:
-    """The share of each naive forecast, (origins, naive), while the blend fails, as when a series changes its ways.
-
-    Only errors that are known by each origin count. At most one forecast has a share, and usually none.
-    """
-    if blend.ridge.start == Smoothing() and not blend.ridge.penalties and not blend.weights[1:].any():
-        return np.zeros((len(origins), len(naive)))  # Nothing was fitted that could fail.
-    layout = grid.layout
-    lead = np.array([(layout.horizon + 1) // 2])
-    # Whole seasons, so that a quiet night or weekend does not pass for a change.
-    window = max(24, layout.horizon, min(layout.seasons[-1], 7 * layout.fill_season))
-    places = grid.recent(origins, window + lead[0])
-    parts: list[Blend | Repeat] = [blend, *naive]
-    errors = np.abs(np.hstack([grid.future(places, lead) - part.forecast(grid, places, lead) for part in parts]))
-    known = pd.DataFrame(errors, places + lead[0]).reindex(range(places[0], places[-1] + 1))
-    recent = known.rolling(window, min_periods=window // 3).mean().fillna(0.0)
-    # Small errors prove nothing, least of all in a sparse count, where the last value is often exact for a while.
-    sizes = recent.to_numpy()[origins - places[0]] + (0.1 + 2 * layout.stillness) * layout.changes[0]
-    ratios = sizes[:, :1] / sizes[:, 1:]
-    best = np.arange(len(naive)) == ratios.argmax(axis=1, keepdims=True)
-    return best * _share(ratios)
-
-
 def level_shift(grid: Grid, origins: Ints) -> Floats:
     """How far the latest season's mean lies from that of all the values that a forecast reads, in volatilities."""
     layout = grid.layout
@@ -96,7 +72,7 @@ def shift_share(grid: Grid, origins: Ints, usual: float | None) -> Floats:
 
     Such a shift makes the regression extrapolate: it pulls the series back, or carries the change on for ever.
     """
-    return _share(level_shift(grid, origins) / usual) if usual else np.zeros(len(origins))
+    return takeover(level_shift(grid, origins) / usual) if usual else np.zeros(len(origins))
 
 
 def _moving_mean(values: Floats, origins: Ints, steps: int) -> Floats:
@@ -104,7 +80,8 @@ def _moving_mean(values: Floats, origins: Ints, steps: int) -> Floats:
     return pd.Series(values[first : origins[-1] + 1]).rolling(steps).mean().to_numpy()[origins - first]
 
 
-def _share(ratios: Floats) -> Floats:
+def takeover(ratios: Floats) -> Floats:
+    """The share of a safer forecast, by how many times its norm a sign of trouble is."""
     return ((ratios - _SUSPECT) / (_FAILED - _SUSPECT)).clip(0, 1)
 
 

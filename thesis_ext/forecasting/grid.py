@@ -99,12 +99,6 @@ class Grid:
         """The target at each lead after each origin, (origins, leads); NaN where there is no value."""
         return self.target[origins[:, None] + leads]
 
-    def recent(self, origins: Ints, steps: int) -> Ints:
-        """The places, in order, that lie at most `steps` before one of the sorted `origins` in its series."""
-        places = np.arange(max(origins[0] - steps, 0), origins[-1] + 1)
-        following = origins[np.searchsorted(origins, places)]
-        return places[(following - places <= steps) & (places >= self.smoother.first[following])]
-
     def waves(self, places: Ints, cycle: str, harmonics: int) -> Floats:
         """Cosines and sines of the place in a calendar cycle: two columns for each harmonic that the step resolves."""
         length = CYCLE_SECONDS[cycle]
@@ -118,7 +112,7 @@ class Grid:
         A third in a row is a change of level. Later values are read only in a series' first season or first 12 rows.
         """
         layout, values, age = self.layout, pd.Series(target), self.age
-        if not layout.finds_spikes:
+        if layout.format_1:
             return np.zeros(len(target), bool)
         latest = values.rolling(3, min_periods=1).median()
         neighbours = [latest.shift(1).where(age > 0, latest.shift(-3))]
@@ -196,7 +190,7 @@ def _places(history: History, layout: Layout) -> tuple[History, Ints, Ints]:
         clock = pd.Series(clock_seconds(history.index, layout) / layout.step.duration.total_seconds())
         new = ~(clock <= clock.groupby(history.series).cummax().groupby(history.series).shift()).to_numpy()
         history = history.take(new)
-        distances = clock[new].groupby(history.series).diff().fillna(np.inf).to_numpy(np.float64)
+        distances = np.asarray(clock[new].groupby(history.series).diff().fillna(np.inf), np.float64)
     begins, longest = np.isinf(distances), layout.padding + layout.horizon + 1
     steps = np.where(begins, 0, np.rint(distances).clip(1, 2**53)).astype(np.int64)
     steps = np.where(steps > longest, longest + (steps - longest) % layout.seasons[-1], steps)

@@ -103,12 +103,8 @@ class History:
 
     def leads(self, step: Step) -> Floats:
         """How many steps each row lies after its series' last value; zero up to that."""
-        return (
-            pd.Series(np.where(self.ahead, self.distances(step), 0.0))
-            .groupby(self.series)
-            .cumsum()
-            .to_numpy(np.float64)
-        )
+        steps = pd.Series(np.where(self.ahead, self.distances(step), 0.0))
+        return np.asarray(steps.groupby(self.series).cumsum(), np.float64)
 
     def as_time(self, time: pd.Timestamp | str) -> pd.Timestamp:
         """`time` on this history's clock. A time without a zone is read as local."""

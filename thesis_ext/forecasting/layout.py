@@ -41,7 +41,7 @@ class Layout:
     seasonal_change: float  # The same for the target, over `fill_season` steps.
     stillness: float  # The share of steps in which the target does not change at all.
     floored: bool  # Whether forecasts stop at zero, until the series is seen to go below.
-    finds_spikes: bool = False  # Not in format 1.
+    format_1: bool = True  # Such a model reads spikes as data, and falls back on naive forecasts.
     clock_shift: int = 0  # If the grid follows a clock that changes: the steps that it skips in spring.
     future: list[str] = field(default_factory=list)  # The columns that are known ahead.
     # For a long table, each series' centre and scale by name. They replace the target's.
@@ -126,7 +126,7 @@ def plan_layout(
         seasonal_change=change if (change := _distance(target, fill_season)) > 1e-6 else 1.0,
         stillness=float((target.diff() == 0).mean()),
         floored=bool(series or history.target.min() >= 0),
-        finds_spikes=True,
+        format_1=False,
         clock_shift=shift,
         future=[name for name in future if name not in left_out],
         series=series,

@@ -15,8 +15,9 @@ from thesis_ext.io.columns import listing
 from thesis_ext.io.report import Report
 
 from .arrays import Bools, Floats, Ints
-from .blend import Blend, fallback_shares, shift_share
+from .blend import Blend, shift_share
 from .effect import Effect
+from .fallback import fallback_shares
 from .grid import Grid, build_grid, clock_seconds
 from .history import History
 from .intervals import RECENT_ERRORS, recent_half_widths
@@ -102,29 +103,23 @@ class Model:
         }
 
     def bands(self, grid: Grid, origins: Ints) -> dict[str, Band]:
-        """Each method's forecasts. The model's give way to a local one after a change of level, or while they fail."""
+        """Each method's forecasts. The model's give way to a local one after a change of level."""
         raw, leads = self.raw_forecasts(grid, origins), np.arange(1, self.layout.horizon + 1)
         pairs = {name: np.stack([mean, spread * self.half_widths[name]]) for name, (mean, spread) in raw.items()}
         for name, widths in self._recent_widths(grid, origins).items():
             pairs[name][1] = np.maximum(pairs[name][1], widths)
-        effect = grid.effect[origins[:, None] + leads]
         # The shared stages have learnt nothing of a series that is younger than a season.
         young = (grid.age[origins] < max(self.layout.seasons[0], 2)) & bool(self.layout.series)
         if (shifted := np.maximum(shift_share(grid, origins, self.usual_shift), young)).any():
-            local = self.blend.others[0].forecast(grid, origins, leads) + effect
+            local = self.blend.others[0].forecast(grid, origins, leads) + grid.effect[origins[:, None] + leads]
             pairs[MODEL][0] += shifted[:, None] * (local - pairs[MODEL][0])
         for name, share in self._fallbacks(grid, origins).items():
-            naive = self._naive[name].forecast(grid, origins, leads) + effect
-            pairs[MODEL] += share[:, None] * (np.stack([naive, pairs[name][1]]) - pairs[MODEL])
+            pairs[MODEL] += share[:, None] * (pairs[name] - pairs[MODEL])
         centre, scale = grid.scaling[grid.series[origins]].T[..., None]
         negatives = np.cumsum(grid.actual < grid.smoother.zero)
         never_negative = negatives[origins] == negatives[grid.smoother.first[origins] - 1]
         floor = np.where(self.layout.floored & never_negative, 0.0, -np.inf)[:, None]
         return {name: _band(centre + scale * mean, scale * half, floor) for name, (mean, half) in pairs.items()}
-
-    @property
-    def _naive(self) -> dict[str, Repeat]:
-        return {LAST_VALUE: Repeat(), SEASONAL: self.seasonal}
 
     def _recent_widths(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
         """Least half widths for each method that was exact in the fit, as on a constant, and so was not calibrated."""
@@ -143,8 +138,10 @@ class Model:
 
     def _fallbacks(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
         """The share of each naive method in the model's forecast, (origins,)."""
-        shares = fallback_shares(grid, self.blend, list(self._naive.values()), origins)
-        return dict(zip(self._naive, shares.T * (1 - shift_share(grid, origins, self.usual_shift)), strict=True))
+        if not self.layout.format_1:
+            return {}
+        shares = fallback_shares(grid, self.blend, [Repeat(), self.seasonal], origins)
+        return {LAST_VALUE: shares[:, 0], SEASONAL: shares[:, 1]}
 
     def _cautions(self, grid: Grid) -> dict[str, Bools]:
         """Each thing that may be unusual about a forecast, and the series of which it is true."""
