@@ -1,15 +1,12 @@
-"""Falling back on a naive forecast while the fitted one is failing, as it does after a lasting change of level."""
+"""For models in format 1 alone: falling back on a naive forecast while the fitted one is failing."""
 
 import numpy as np
 import pandas as pd
 
-from .blend import Blend
+from .arrays import Floats, Ints
+from .blend import Blend, takeover
 from .grid import Grid
-from .layout import Floats, Ints
-from .repeats import Repeat
-
-# The naive forecast's share rises from none to all as the fitted one's recent error goes between these multiples of it.
-_SUSPECT, _FAILED = 1.5, 2.5
+from .local import Repeat
 
 
 def fallback_shares(grid: Grid, blend: Blend, naive: list[Repeat], origins: Ints) -> Floats:
@@ -29,4 +26,4 @@ def fallback_shares(grid: Grid, blend: Blend, naive: list[Repeat], origins: Ints
     sizes = recent.to_numpy()[origins - places[0]] + (0.1 + 2 * layout.stillness) * layout.changes[0]
     ratios = sizes[:, :1] / sizes[:, 1:]
     best = np.arange(len(naive)) == ratios.argmax(axis=1, keepdims=True)
-    return best * ((ratios - _SUSPECT) / (_FAILED - _SUSPECT)).clip(0, 1)
+    return best * takeover(ratios)
