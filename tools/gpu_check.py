@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -28,6 +29,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 470
 # Named one by one, since other files import packages that a GPU machine may lack.
 TESTS = ["tests/cuda", *KERNEL_TESTS[1:], "tests/bottleneck/test_module.py"]
+if find_spec("scipy") and find_spec("hypothesis"):
+    TESTS.append("tests/projection")
 BENCHMARKS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("benchmarks/test_gpu_*.py"))
 
 Stage = dict[str, Any]

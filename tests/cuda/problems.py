@@ -43,7 +43,7 @@ class Problem:
         ]
         for index in diagonal:
             self.layers[index] = self.layers[index]._replace(weight=1 + normal(sizes[index], seed=index) / 3)
-        self.device, self.dim, self.loss, self.weights = device, sizes[0], L2(), None
+        self.device, self.dim, self.loss, self.weights, self.operators = device, sizes[0], L2(), None, None
         self.mlp = pack_mlp([Dense(w.to(device), b.to(device), *rest) for w, b, *rest in self.layers])
         latents = normal(rows, sizes[0], seed=7) / 2
         self.starts = latents + normal(rows, sizes[0], seed=8) / 8
@@ -54,13 +54,17 @@ class Problem:
         return decode_reference([Dense(w.double(), b.double(), *rest) for w, b, *rest in self.layers], latents.double())
 
     def values(self, latents, prior=0.0):
-        residual = (self.decode(latents) - self.targets).masked_fill(self.targets.isnan(), 0)
+        points = self.decode(latents)
+        predictions = points if self.operators is None else (self.operators.double() @ points[..., None])[..., 0]
+        residual = (predictions - self.targets).masked_fill(self.targets.isnan(), 0)
         cells = self.loss.value(residual) * (1 if self.weights is None else self.weights)
         return cells.sum(1) + prior * latents.square().sum(1)
 
     def observed(self, rows=slice(None)):
         weights = None if self.weights is None else self.weights[rows].to(self.device)
-        return Observations(self.targets[rows].to(self.device), weights, self.loss.kind, self.loss.parameter)
+        return Observations(
+            self.targets[rows].to(self.device), weights, self.loss.kind, self.loss.parameter, self.operators
+        )
 
     def solver(self, name, prior=0.0, bounds=None, dtype=torch.float32, **settings):
         box = bounds and torch.tensor(bounds)[:, None].repeat(1, self.dim)

@@ -72,6 +72,17 @@ def test_each_loss_with_weights_and_a_prior(device, loss, shared):
     check_the_gradient(problem, (normal(rows, 5, seed=1).exp(), normal(rows, 5, seed=2)))
 
 
+@pytest.mark.parametrize("backend", ["cpu"])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(("outputs", "cells"), [(1, 1), (16, 32), (37, 19), (70, 5)])
+def test_a_row_s_own_operator(device, outputs, cells, shared):
+    problem = Problem((3, 9, outputs), 7, device)
+    problem.operators = normal(1 if shared else 7, cells, outputs) / outputs**0.5
+    problem.targets, problem.weights = normal(7, cells, seed=2), normal(7, cells, seed=3).exp()
+    problem.targets[:, 1::3] = math.nan
+    check_the_gradient(problem)
+
+
 @pytest.mark.parametrize(
     ("sizes", "diagonal"), [((5, 5, 21), [0]), ((3, 9, 70, 70), [2]), ((6, 6, 6, 9, 9), [0, 1, 3])]
 )

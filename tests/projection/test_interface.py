@@ -65,6 +65,8 @@ def test_the_number_of_threads_changes_nothing(threads):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_after_a_fork(path, threads):
+    if path.name == "gpu":
+        pytest.skip("CUDA does not survive a fork")
     threads(2)
     decoder = mlp(3, 30, 200)
     layer, x = tx.ManifoldProjection(path(decoder)), near(decoder, 300, 3)[0]
@@ -81,7 +83,8 @@ def test_after_a_fork(path, threads):
 def test_the_layer_imports_only_torch_and_numpy():
     code = (
         "import sys, torch, thesis_ext as tx; tx.ManifoldProjection(torch.nn.Linear(1, 2))(torch.ones(2));"
-        "print([m for m in ('pandas', 'sklearn', 'ot', 'matplotlib', 'scipy', 'torch._dynamo') if m in sys.modules])"
+        "heavy = 'pandas', 'sklearn', 'ot', 'matplotlib', 'scipy', 'safetensors', 'torch._dynamo';"
+        "print([m for m in heavy if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
@@ -99,6 +102,7 @@ def test_the_layer_imports_only_torch_and_numpy():
         ({"init": torch.zeros(3, 2)}, ValueError, r"expected init of shape \(4, 2\).*got \(3, 2\)"),
     ],
 )
+@pytest.mark.parametrize("path", ["cpu", "autograd"], indirect=True)
 def test_bad_input_is_named(path, arguments, error, message):
     with pytest.raises(error, match=message):
         tx.ManifoldProjection(path(mlp(2, 9, 6))).solve(**{"x": torch.zeros(4, 6), **arguments})

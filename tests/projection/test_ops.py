@@ -73,19 +73,6 @@ def descend(mlp, observed, starts, **settings):
     return descent.latents
 
 
-@given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 9), st.booleans())
-def test_a_row_s_own_operator_acts_as_a_last_layer(outputs, cells, rows, shared):
-    layers, starts = random_layers([3, 9, outputs]), normal(rows, 3)
-    matrices, targets = normal(1 if shared else rows, cells, outputs) / outputs**0.5, normal(rows, cells, seed=2)
-    targets[:, 1::3] = math.nan
-    weights = normal(rows, cells, seed=3).exp()
-    found = descend(pack_mlp(layers), Observations(targets, weights, operators=matrices), starts, max_evaluations=2)
-    for row, matrix in enumerate(matrices.expand(rows, -1, -1)):
-        whole, own = pack_mlp([*layers, Dense(matrix, torch.zeros(cells))]), slice(row, row + 1)
-        expected = descend(whole, Observations(targets[own], weights[own]), starts[own], max_evaluations=2)
-        assert_close(found[own], expected, atol=1e-4, rtol=1e-3)
-
-
 @given(st.lists(st.integers(64, 200), min_size=2, max_size=3), st.integers(1, 20), st.sampled_from([1e-6, 1.0, 1e6]))
 def test_quantised_values_and_gradients_are_close(sizes, rows, scale):
     layers = random_layers(sizes, Activation.LEAKY_RELU)

@@ -137,7 +137,7 @@ def test_an_unobserved_cell_poisons_nothing(path, hidden, mask):
 def test_half_precision_does_not_overflow(path, how):
     layer = tx.ManifoldProjection(path(linear([1.0], [1.0]))).to(torch.half if how == "half decoder" else torch.float)
     x = torch.tensor([[300.0, -300.0]], dtype=torch.float if how == "autocast" else torch.half, requires_grad=True)
-    with torch.autocast("cpu", torch.half, enabled=how == "autocast"):
+    with torch.autocast(x.device.type, torch.half, enabled=how == "autocast"):
         result = layer.solve(x)
         finite_gradients(result, x, layer)
     assert result.points.dtype == x.dtype
@@ -167,6 +167,11 @@ def first_linear(layer):
     return next(module for module in layer.modules() if isinstance(module, nn.Linear))
 
 
+def fill_behind_autograd_s_back(layer):
+    weight = next(layer.parameters())
+    (weight.detach().numpy() if weight.is_cpu else weight.data)[:] = 0.3
+
+
 def optimizer_step(layer):
     layer.solve(normal(4, 6)).distance.sum().backward()
     torch.optim.SGD(layer.parameters(), lr=0.1).step()
@@ -178,7 +183,7 @@ def optimizer_step(layer):
         optimizer_step,
         lambda layer: layer.load_state_dict({name: 0.9 * value for name, value in layer.state_dict().items()}),
         lambda layer: next(layer.parameters()).data[0].mul_(2),
-        lambda layer: next(layer.parameters()).detach().numpy().fill(0.3),
+        fill_behind_autograd_s_back,
         lambda layer: layer.double(),
         lambda layer: setattr(next(m for m in layer.modules() if isinstance(m, nn.ELU)), "alpha", 0.2),
         lambda layer: next(m for m in layer.modules() if isinstance(m, nn.Sequential)).append(nn.Tanh()),

@@ -1,10 +1,12 @@
 """A fused, frozen layer as bytes: its plain weights and its options. Packed weights depend on the machine."""
 
+import io
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
-import safetensors.torch
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +20,7 @@ from thesis_ext.projection.solvers import AdamSolver, QuasiNewtonSolver
 
 
 def pack_archive(planner: Planner, gradient: str) -> Tensor:
-    """A fused layer as the bytes of a safetensors file."""
+    """A fused layer as the bytes of an .npz file."""
     snapshot, settings = planner.snapshot, planner.settings
     operations, loss = [*(snapshot.operations or ()), *planner.operator], snapshot.inspection.problem.loss
     tensors = {
@@ -39,21 +41,15 @@ def pack_archive(planner: Planner, gradient: str) -> Tensor:
         **settings._asdict(),
         "solver": asdict(settings.solver),
     }
-    tensors["description"] = _as_tensor(json.dumps(description, default=lambda number: number.item()).encode())
-    copies = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-    }
-    return _as_tensor(safetensors.torch.save(copies)).to(planner.space.device)
-
-
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    arrays: dict[str, Any] = {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
+    np.savez(file := io.BytesIO(), description=json.dumps(description, default=lambda number: number.item()), **arrays)
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8).to(planner.space.device)
 
 
 def unpack_archive(archive: Tensor) -> ManifoldProjection:
-    tensors = safetensors.torch.load(archive.cpu().numpy().tobytes())
-    found = json.loads(tensors.pop("description").numpy().tobytes())
-    tensors = {name: tensor.to(archive.device) for name, tensor in tensors.items()}
+    arrays = dict(np.load(io.BytesIO(archive.cpu().numpy().tobytes()), allow_pickle=False))
+    found = json.loads(arrays.pop("description").item())
+    tensors = {name: torch.from_numpy(array).to(archive.device) for name, array in arrays.items()}
     operations = [
         Operation(
             kind if isinstance(kind, str) else Activation(kind),
