@@ -1,10 +1,12 @@
 """Surface training beside the thesis's eager loop, and imputation and anomaly scores beside scikit-learn's."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_friedman1
 from sklearn.decomposition import PCA
 from sklearn.ensemble import IsolationForest
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
@@ -13,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import scale
 
 import thesis_ext as tx
+from benchmarks import surface_tables as tables
 from thesis_ext.io.mnist import load_mnist
 from thesis_ext.projection.reference import adam_reference
 from thesis_ext.surface.network import make_decoder
@@ -20,11 +23,12 @@ from thesis_ext.surface.network import make_decoder
 OURS = "thesis-ext SurfaceModel"
 EPOCH = "Surfaces: an epoch on 60,000 MNIST images"
 THESIS_BATCH = 1000
-LATENT_DIMS = {"digits": 10, "jena": 7}
+PCA_DIMS = {"digits": 10, "jena": 7}
+SEEDS = range(3)
 
 
 def test_mnist_epoch(measure, data_dir):
-    mnist, model = load_mnist(data_dir), tx.SurfaceModel(latent_dim=10, epochs=15)
+    mnist, model = load_mnist(data_dir), tx.SurfaceModel(epochs=15)
 
     def check(model):
         distance = np.linalg.norm(model.residuals(mnist.test_images) / 255, axis=(1, 2)).mean()
@@ -58,7 +62,7 @@ def test_mnist_epoch_eager(measure, data_dir):
     measure(EPOCH, "eager PyTorch, the thesis's schedule", step, check, scale=len(images) / THESIS_BATCH, once=True)
 
 
-@pytest.fixture(params=LATENT_DIMS)
+@pytest.fixture(params=PCA_DIMS)
 def table(request):
     """Its name, and its rows."""
     if request.param == "digits":
@@ -68,9 +72,9 @@ def table(request):
 
 
 IMPUTERS = {
-    OURS: lambda x, dim: tx.SurfaceModel(dim).fit(x).impute(x),
-    "KNNImputer": lambda x, dim: KNNImputer().fit_transform(x),
-    "IterativeImputer": lambda x, dim: IterativeImputer(random_state=0).fit_transform(x),
+    OURS: lambda x: tx.SurfaceModel().fit(x).impute(x),
+    "KNNImputer": lambda x: KNNImputer().fit_transform(x),
+    "IterativeImputer": lambda x: IterativeImputer(random_state=0).fit_transform(x),
 }
 
 
@@ -86,7 +90,7 @@ def test_imputation(measure, table, imputer):
         return f"RMSE {np.sqrt(np.square(filled - x)[hidden].mean()):.3f}"
 
     case = f"Surfaces: fit and impute, {name}, 20% hidden"
-    measure(case, imputer, lambda: IMPUTERS[imputer](gappy, LATENT_DIMS[name]), check, once=True)
+    measure(case, imputer, lambda: IMPUTERS[imputer](gappy), check, once=True)
 
 
 def pca_residual(train, dim):
@@ -95,7 +99,7 @@ def pca_residual(train, dim):
 
 
 DETECTORS = {
-    OURS: lambda train, dim: tx.SurfaceModel(dim).fit(train).score_samples,
+    OURS: lambda train, dim: tx.SurfaceModel().fit(train).score_samples,
     "PCA": pca_residual,
     "IsolationForest": lambda train, dim: IsolationForest(random_state=0).fit(train).score_samples,
 }
@@ -132,4 +136,78 @@ def test_anomalies(measure, table, detector):
         return "AUC " + ", ".join(f"{area:.3f} ({kind})" for kind, area in areas.items())
 
     case = f"Surfaces: fit a detector of odd rows, {name}"
-    measure(case, detector, lambda: DETECTORS[detector](train, LATENT_DIMS[name]), check, once=True)
+    measure(case, detector, lambda: DETECTORS[detector](train, PCA_DIMS[name]), check, once=True)
+
+
+def our_fills(gappy, seed):
+    return tx.SurfaceModel(random_state=seed, keep="all").fit(gappy).impute(gappy)
+
+
+def our_report(table, seed):
+    return tx.SurfaceModel(random_state=seed, keep="all").fit(table).explain(table)
+
+
+TABLE_IMPUTERS = {OURS: our_fills} | tables.IMPUTERS
+TABLE_DETECTORS = {OURS: our_report} | tables.DETECTORS
+GAP_CASES = {  # The tables, the most rows of each, and the seeds.
+    "seven tables": (tables.GAP_TABLES, 2000, SEEDS),
+    "four other tables": (tables.UNTUNED_TABLES, 2000, SEEDS),
+    "2,000 diamonds": (["diamonds"], 2000, [0]),
+}
+
+
+def measure_fills(measure, case, imputer, jobs):
+    def check(fills):
+        errors = [tables.standardised_rmse(*job[:2], filled) for job, filled in zip(jobs, fills, strict=True)]
+        assert np.isfinite(errors).all()
+        return f"standardised RMSE {np.mean(errors):.3f}"
+
+    def fill():
+        return [TABLE_IMPUTERS[imputer](gappy, seed) for _, gappy, seed in jobs]
+
+    measure(f"Surfaces: fit and impute, {case}, 20% hidden", imputer, fill, check, scale=1 / len(jobs), once=True)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("imputer", TABLE_IMPUTERS)
+@pytest.mark.parametrize("case", GAP_CASES)
+def test_gaps_in_tables(measure, data_dir, case, imputer):
+    names, rows, seeds = GAP_CASES[case]
+    jobs = []
+    for name, seed in product(names, seeds):
+        table = tables.complete_rows(data_dir / "tables", name, rng := np.random.default_rng(seed), rows)
+        jobs.append((table, tables.with_gaps(table, rng), seed))
+    measure_fills(measure, case, imputer, jobs)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("imputer", [OURS, tables.FOREST])
+def test_gaps_in_a_long_table(measure, imputer):
+    """Drawn, since repeating a real table's rows would let the forest copy them."""
+    table = pd.DataFrame(np.column_stack(make_friedman1(100_000, 5, noise=0.5, random_state=0))).rename(columns=str)
+    table = table.assign(sum=table["0"] + table["1"], product=table["2"] * table["3"])
+    measure_fills(measure, "100,000 rows", imputer, [(table, tables.with_gaps(table, np.random.default_rng(0)), 0)])
+
+
+@pytest.mark.parametrize("detector", TABLE_DETECTORS)
+@pytest.mark.parametrize("case", ["seven tables", "four other tables"])
+def test_odd_rows_in_the_fitted_table(measure, data_dir, case, detector):
+    names = tables.ODD_TABLES if case == "seven tables" else tables.UNTUNED_TABLES
+    jobs = [
+        (*tables.with_odd_rows(data_dir / "tables", name, np.random.default_rng(seed)), seed)
+        for name, seed in product(names, SEEDS)
+    ]
+
+    def check(answers):
+        areas, named = [], []
+        for (_, odd, columns, _), answer in zip(jobs, answers, strict=True):
+            areas.append(roc_auc_score(~odd, answer["score"] if detector == OURS else answer))
+            if detector == OURS and columns is not None:
+                named += list(answer["column"][odd] == columns)
+        assert np.mean(areas) > 0.5
+        return f"AUC {np.mean(areas):.3f}" + (f", {np.mean(named):.0%} of typos named" if named else "")
+
+    def score():
+        return [TABLE_DETECTORS[detector](table, seed) for table, *_, seed in jobs]
+
+    measure(f"Surfaces: fit and score the same rows, {case}", detector, score, check, scale=1 / len(jobs), once=True)

@@ -72,7 +72,7 @@ def test_scores_and_latents_are_added_to_the_table(folder, model):
 
 def test_cells_that_are_not_answered_keep_their_text(folder):
     header = "flow,strain,pressure,clock,load,heat,Score,serial,fee"
-    rows = ["0.50,0,1013,1000000000,,0.25,7,12345678901234567891,$3.30", "0.10,0,1020,1000000000,1986,0,-999,5,ask"]
+    rows = ["0.50,0,1038,1000000000,,0.25,7,12345678901234567891,$3.30", "0.10,0,1020,1000000000,1986,0,-999,5,ask"]
     Path("typed.csv").write_text("\n".join([header, *rows]))
     run("project model typed.csv -o out.csv --write imputed")
     cells = [line.split(",") for line in Path("out.csv").read_text().splitlines()]
@@ -98,6 +98,20 @@ def test_project_reads_gaps_as_the_fit_did(folder):
     np.testing.assert_allclose(out[["a", "b", "c"]], [[1.5, 3, 4.5]] * 3, rtol=0.1)
     run("project coded few.csv -o out.csv --write imputed --keep 0 --keep -200")
     assert pd.read_csv("out.csv").to_numpy()[[1, 2], [1, 2]].tolist() == [0, -200]
+
+
+def test_fit_reports_each_column_and_project_fills_categories(folder, sensors):
+    table = sensors(300, seed=0).assign(site=lambda t: np.where(t["flow"] > 0, "wet", "dry"), note="checked")
+    table.assign(site=table["site"].mask(table.index < 20)).to_csv("sites.csv", index=False)
+    output = run(f"fit sites.csv -o sites {QUICK}")
+    error, baseline = map(float, re.search(r"\n  pressure +(\S+) +(\S+)\n", output).groups())
+    assert error < baseline / 2 and re.search(r"\n  site +\d+% +\d+% wrong\n", output)
+    run("project sites sites.csv -o out.csv --write imputed")
+    out = pd.read_csv("out.csv")
+    assert list(out) == list(table) and (out["site"] == table["site"])[:20].mean() >= 0.85
+    run("project sites sites.csv -o out.npy --write imputed")
+    assert np.load("out.npy").shape == (300, 6)
+    assert "wrong" not in run(f"fit sites.csv -o sites --ignore site {QUICK}").split("Fitted")[1]
 
 
 def test_project_takes_no_other_number_for_a_sentinel(folder):

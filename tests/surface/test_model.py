@@ -114,12 +114,10 @@ def test_numbers_that_are_not_modelled_are_named(sensors):
     assert "order_id" in SurfaceModel(**QUICK, numeric="Order_ID").fit(table.drop(columns="spare")).columns_
 
 
-def test_a_column_too_small_to_count_is_named():
+def test_a_column_of_small_numbers_counts():
     a, b = np.random.default_rng(0).random((2, 200))
     table = pd.DataFrame({"a": a, "b": b, "ab": a * b, "trace": 1e-6 * (a + b)})
-    with pytest.warns(UserWarning, match="'trace'.*scale='standard'"):
-        SurfaceModel(**QUICK).fit(table)
-    assert SurfaceModel(**QUICK, scale="standard").fit(table).residuals(table)["trace"].abs().mean() < 2e-7
+    assert SurfaceModel(**QUICK).fit(table).residuals(table)["trace"].abs().mean() < 2e-7
 
 
 def test_impute_beats_nearest_neighbours_on_digits():
@@ -150,9 +148,9 @@ def test_a_faulty_sensor_is_flagged_and_named(model, sensors):
 def test_rows_that_cannot_be_judged_are_flagged(model, sensors):
     x = sensors(4, seed=4)[model.columns_].to_numpy().copy()
     x[0, 2:], x[1], x[2, 0] = np.nan, np.nan, np.inf
-    assert model.score_samples(x)[:3].tolist() == [-np.inf] * 3
-    assert model.predict(x).tolist() == [-1, -1, -1, 1]
-    assert model.explain(x)["column"].isna().tolist() == [True, True, True, False]
+    assert model.score_samples(x)[1:3].tolist() == [-np.inf] * 2
+    assert model.predict(x).tolist() == [1, -1, -1, 1]
+    assert model.explain(x)["column"].isna().tolist() == [False, True, True, False]
     assert np.isnan(model.project(x)).all(1).tolist() == [False, True, True, False]
 
 
@@ -164,7 +162,7 @@ def test_a_constant_column_stays_constant_and_a_change_in_it_is_flagged(sensors)
     report = model.explain(table[:10].assign(volts=0.31))
     assert report["flagged"].all() and (report["column"] == "volts").all()
     # Constant cells say nothing about where a row lies.
-    assert (model.score_samples(table[:3].assign(flow=np.nan, heat=np.nan, load=np.nan)) == -np.inf).all()
+    assert (model.score_samples(table[:3].assign(**dict.fromkeys(sensors(1, seed=0), np.nan))) == -np.inf).all()
 
 
 def test_byte_images_are_answered_in_their_own_shape_and_units():
@@ -196,13 +194,13 @@ def test_in_a_pipeline_on_a_table_with_gaps_and_text(sensors):
         (lambda t: t, {"hidden_sizes": (65536, 65536)}, "weights, past the limit"),
         (lambda t: t, {"device": "abacus"}, "cpu, cuda"),
         (lambda t: t[["time", "site"]], {}, "numeric columns"),
-        (lambda t: t[["heat", "site"]], {}, "2 columns that vary"),
+        (lambda t: t[["heat", "time"]], {}, "2 columns that vary"),
         (lambda t: t[:2], {}, "3 rows"),
-        (lambda t: t, {"latent_dim": 6}, "latent_dim.*from 1 to 5"),
+        (lambda t: t, {"latent_dim": 7}, "latent_dim.*from 1 to 6"),
         (lambda t: t, {"output": "sigmoid"}, r"reaches only \[0, 1\]"),
         (lambda t: t, {"scale": "minmax"}, "scale"),
         (lambda t: t, {"hidden_sizes": (0,)}, "hidden_sizes"),
-        (lambda t: t, {"hidden_sizes": None}, "hidden_sizes"),
+        (lambda t: t, {"hidden_sizes": 2.5}, "hidden_sizes"),
         (lambda t: t, {"false_alarm_rate": 5}, "false_alarm_rate"),
     ],
 )
@@ -237,6 +235,20 @@ def test_a_file_from_the_first_release_opens_whole(sensors):
     assert (model.hidden_sizes, model.latent_dim_, model.scale_) == ((16,), 2, "standard")
     np.testing.assert_allclose(model.transform(table), expected[["t1", "t2"]], atol=0.02)
     np.testing.assert_allclose(model.decision_function(table), expected["decision"], atol=1e-3)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_file_from_the_first_release_fills_and_explains_as_it_did(saved_again, tmp_path):
+    model = SurfaceModel.load(FIXTURES / "surface-v1.safetensors")
+    if saved_again:
+        model.save(tmp_path / "model")
+        model = SurfaceModel.load(tmp_path / "model")
+    expected = pd.read_csv(FIXTURES / "surface-v1-gaps.csv")
+    table = expected[model.columns_]
+    gappy = table.mask(np.eye(6, dtype=bool))
+    assert ((model.impute(gappy) - table).abs() < 1e-3 * table.std()).all(axis=None)
+    np.testing.assert_allclose(model.explain(gappy)["score"], expected["score"], rtol=0.02)
+    assert model.explain(gappy)["column"].tolist() == expected["column"].tolist()
 
 
 def test_a_file_from_the_first_release_keeps_what_meant_no_value():

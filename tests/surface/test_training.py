@@ -13,6 +13,7 @@ import thesis_ext as tx
 from thesis_ext.projection.reference import adam_reference
 from thesis_ext.surface.curve import Polyline
 from thesis_ext.surface.network import make_decoder
+from thesis_ext.surface.start import untouched_layers
 
 
 def saddle(rows, seed=0):
@@ -104,6 +105,45 @@ def test_a_trained_decoder_keeps_its_latents_and_frozen_layers_stay():
     assert torch.equal(decoder[0].weight, frozen)
 
 
+@pytest.fixture(scope="module")
+def pretrained():
+    return tx.fit_surface(small(), saddle(200), epochs=1).decoder
+
+
+def rescaled(decoder, data, **options):
+    """Which Linear layers a fit changes, when its steps are too short to."""
+    before = copy.deepcopy(decoder)
+    tx.fit_surface(decoder, data, epochs=1, batch_size=32, learning_rate=1e-12, **options)
+    return [index for index in (0, 2, 4) if not torch.allclose(decoder[index].weight, before[index].weight)]
+
+
+@pytest.mark.parametrize(("initialize", "expected"), [(None, []), (False, []), (True, [0, 2, 4])])
+def test_a_trained_decoder_is_rescaled_only_when_asked_even_on_other_data(pretrained, initialize, expected):
+    assert rescaled(copy.deepcopy(pretrained), 3 * saddle(64).flip(1), initialize=initialize) == expected
+
+
+def test_by_default_only_new_layers_are_rescaled(pretrained):
+    torch.manual_seed(0)
+    decoder = copy.deepcopy(pretrained)
+    decoder[4] = nn.Linear(32, 5)
+    assert rescaled(decoder, saddle(64)) == [4]
+    assert rescaled(small(), saddle(64)) == [0, 2, 4]
+    assert rescaled(small(), saddle(64), initialize=False) == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pytorch_s_own_layers_are_recognised_until_they_change(seed):
+    torch.manual_seed(seed)
+    layers = nn.ModuleList(
+        [nn.Linear(1, 2), nn.Linear(300, 700), nn.Conv2d(4, 8, 3, groups=2), nn.ConvTranspose1d(9, 4, 3)]
+    )
+    assert untouched_layers(layers) == list(layers)
+    with torch.no_grad():
+        layers[1].weight *= 0.95  # As weight decay would.
+        layers[2].weight += 0.05 * torch.randn_like(layers[2].weight)
+    assert untouched_layers(layers) == [layers[3]]
+
+
 def test_the_seed_alone_decides_the_weights(tmp_path):
     np.save(tmp_path / "x.npy", saddle(64).numpy())
 
@@ -130,8 +170,8 @@ def test_a_solver_gives_algorithm_2_as_printed():
         assert torch.equal((before - after).sign(), before.grad.sign())
 
 
-def test_a_decoder_that_cannot_reach_the_data_is_reported():
-    with pytest.warns(UserWarning, match="reach the data's range"):
+def test_a_decoder_that_cannot_reach_the_data_is_refused():
+    with pytest.raises(ValueError, match="reach the data's range"):
         tx.fit_surface(make_decoder((2, 8, 5), "tanh", True), saddle(64) + 200, epochs=1)
 
 
@@ -145,6 +185,7 @@ def test_a_decoder_that_cannot_reach_the_data_is_reported():
         (saddle(9), {"epochs": 0}, "epochs"),
         (saddle(9), {"batch_size": 2.5}, "batch_size"),
         (saddle(9), {"learning_rate": 0}, "learning_rate"),
+        (saddle(9), {"initialize": "auto"}, "initialize"),
         (saddle(9), {"distributed": True}, "init_process_group"),
     ],
 )

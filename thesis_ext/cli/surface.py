@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Data = Annotated[Path, typer.Argument(help="A table such as a CSV file, a .npy array, or one of MNIST's idx files.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+_MOST_LISTED = 60
 
 
 class Scale(StrEnum):
@@ -38,10 +39,17 @@ def fit(
     data: Data,
     out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.")],
     latent_dim: Annotated[
-        int | None, typer.Option(min=1, help="The surface's dimension.", show_default="half the columns, at most 10")
+        int | None, typer.Option(min=1, help="The surface's dimension.", show_default="half the columns, at most 16")
     ] = None,
-    hidden_sizes: Annotated[str, typer.Option(metavar="N,N", help="The widths of the hidden layers.")] = "300,700",
-    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 15,
+    hidden_sizes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,N", help="The widths of the hidden layers.", show_default="128,128; 300,700 for images"
+        ),
+    ] = None,
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="Passes over the data.", show_default="by the table's size; 15 for images")
+    ] = None,
     activation: Annotated[str, typer.Option(help="silu, sigmoid, tanh, relu or gelu.")] = "silu",
     scale: Annotated[
         Scale, typer.Option(case_sensitive=False, help="Standardise each column, map all onto 0–1, or keep the units.")
@@ -53,7 +61,7 @@ def fit(
     reading: dict[str, Any],
 ) -> None:
     """Learn a low-dimensional surface through the rows of a file. Empty cells are left out of the fit."""
-    widths = hidden_sizes.replace(",", " ").split()
+    widths = (hidden_sizes or "").replace(",", " ").split()
     if not all(width.isdecimal() for width in widths):
         raise ValueError(f"--hidden-sizes takes whole numbers such as 300,700, not {hidden_sizes!r}")
     from thesis_ext._distributed import torchrun_world
@@ -63,7 +71,8 @@ def fit(
 
     check_outputs([out], [data])
     with torchrun_world() as world:
-        model = SurfaceModel(latent_dim, tuple(map(int, widths)), epochs, activation=activation.lower())
+        hidden = None if hidden_sizes is None else tuple(map(int, widths))
+        model = SurfaceModel(latent_dim, hidden, epochs, activation=activation.lower())
         model.set_params(scale=scale.value, false_alarm_rate=false_alarm_rate, random_state=seed)
         model.set_params(device=str(usable_device(device)), distributed=world.size > 1)
         source = read_source(data, reading)
@@ -80,11 +89,26 @@ def fit(
 
 def _describe(model: "SurfaceModel", seconds: float) -> str:
     scaling = {"standard": "each column standardised", "range": "all mapped onto 0–1", "none": "in their own units"}
+    columns = model.n_features_in_ + len(model.categories_)
     return (
-        f"Fitted a surface of dimension {model.latent_dim_} to {model.n_features_in_:,} columns, "
+        f"Fitted a surface of dimension {model.latent_dim_} to {columns:,} columns, "
         f"{scaling[model.scale_]}, in {seconds:.1f} s\n"
-        f"Rows held out of training lie at a mean distance of {model.distance_:.4g} from it"
+        f"Rows held out of training lie at a mean distance of {model.distance_:.4g} from it\n{_errors(model)}"
     )
+
+
+def _errors(model: "SurfaceModel") -> str:
+    """A line for each column; of very many, such as pixels, the root mean square over them all."""
+    errors = model.errors_
+    assert errors is not None
+    if len(errors) > _MOST_LISTED:
+        errors = (errors.pow(2).mean() ** 0.5).to_frame(f"all {len(errors):,} columns").T
+    width = max(len(str(name)) for name in errors.index)
+    lines = ["Error on their hidden cells, beside that of the column's mean or commonest level:"]
+    for name, error, baseline in errors.itertuples():
+        spec, unit = (".0%", " wrong") if name in model.categories_ else (".4g", "")
+        lines.append(f"  {name!s:<{width}}  {error:>10{spec}}  {baseline:>10{spec}}{unit}")
+    return "\n".join(lines)
 
 
 @table_options
@@ -104,7 +128,7 @@ def project(
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Move each row of a file to the nearest point of a surface. Text and time columns pass through."""
+    """Move each row of a file to the nearest point of a surface. Columns that it does not model pass through."""
     from thesis_ext._distributed import torchrun_world
     from thesis_ext.io.outputs import check_outputs
     from thesis_ext.surface.files import read_source, write_answers

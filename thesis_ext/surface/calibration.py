@@ -10,7 +10,7 @@ from thesis_ext.surface.scaling import Array
 _LEVELS = 5
 _LEAST_LIMIT = 1e-5  # Smaller residuals are the solver's rounding.
 
-#: From scaled rows to each one's root mean square residual, and its observed cells beyond the latent's dimensions.
+#: From rows to each one's residual, which is positive, and the number of cells that it can be judged by.
 Measure = Callable[[Array], tuple[Array, Array]]
 
 

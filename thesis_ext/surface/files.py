@@ -20,6 +20,7 @@ from thesis_ext.io.atomic import atomic_path
 from thesis_ext.io.csv_writer import write_csv
 from thesis_ext.io.options import as_fitted
 from thesis_ext.io.table import read_cells_and_numbers
+from thesis_ext.surface.categories import label_columns, position_of
 from thesis_ext.surface.inputs import Input
 from thesis_ext.surface.model import SurfaceModel
 from thesis_ext.surface.rows import blocks
@@ -32,7 +33,7 @@ _NARROWEST_BLOCK = 256  # However narrow the rows, a block is a moment's work.
 
 @dataclass(frozen=True)
 class Source:
-    """A file's rows, as `SurfaceModel` takes them. For a table, `rows` holds the numeric columns alone."""
+    """A file's rows, as `SurfaceModel` takes them. For a table, `rows` holds its numbers and its labels."""
 
     rows: Array | pd.DataFrame
     description: str
@@ -82,7 +83,12 @@ def _read_table(path: Path, reading: Any, model: SurfaceModel | None) -> Source:
     cells, numbers, report = read_cells_and_numbers(path, options)
     if numbers.empty:
         raise ValueError(f"{path} has no columns of numbers{report.why_left_out()}")
-    return Source(numbers, str(report), Sheet(cells, numbers, report))
+    if model is None:
+        labels = label_columns(report)
+    else:
+        labels = [cells.columns[at] for name in model.categories_ if (at := position_of(cells, name)) is not None]
+    rows = pd.concat([numbers, cells[labels].astype("category")], axis=1)
+    return Source(rows, str(report), Sheet(cells, numbers, report))
 
 
 def wants_table(out: Path, source: Source) -> bool:
@@ -102,9 +108,9 @@ def write_answers(model: SurfaceModel, source: Source, answer: Answer, out: Path
     """
     as_table, rows = wants_table(out, source), source.rows
     world.require_same("model", [model.offset_, model.scaling_.mean, *model.layer_.parameters()])
-    world.require_same(
-        "rows", Input.of(rows, {"columns": model.columns_, "keep": "all"}).parts() if world.size > 1 else ()
-    )
+    if world.size > 1:
+        data = Input.of(rows, {"columns": model.columns_, "keep": "all"})
+        world.require_same("rows", data.parts(model.categories_))
     method = _method(model, answer, as_table)
     parts = blocks(len(rows), max(_NARROWEST_BLOCK, math.prod(rows.shape[1:])), at_least=world.size)
     results = world.map(lambda part: method(rows.iloc[part] if isinstance(rows, pd.DataFrame) else rows[part]), parts)
@@ -115,11 +121,13 @@ def write_answers(model: SurfaceModel, source: Source, answer: Answer, out: Path
     def tally(result: Any) -> Any:
         nonlocal noted
         advance()
+        is_frame = isinstance(result, pd.DataFrame) and answer != "scores"
+        numbers = result.select_dtypes("number") if is_frame else result
         if answer == "scores":
             noted += int((np.asarray(result["score"] if as_table else result) < model.offset_).sum())
         else:
-            noted += int(np.isnan(np.asarray(result)).reshape(len(result), -1).all(1).sum())
-        return result
+            noted += int(np.isnan(np.asarray(numbers)).reshape(len(result), -1).all(1).sum())
+        return result if as_table else numbers
 
     with progress_bar("Projecting", len(parts)) as advance:
         if as_table:

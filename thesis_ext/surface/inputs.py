@@ -16,6 +16,7 @@ from thesis_ext.io.frames import frame_numbers, from_polars, is_polars
 from thesis_ext.io.options import TableOptions
 from thesis_ext.io.reader.numbers import NUMBER_TYPES
 from thesis_ext.io.report import Report
+from thesis_ext.surface.categories import Categories, filled_labels, level_numbers, position_of
 from thesis_ext.surface.rows import as_floats, blocks
 from thesis_ext.surface.scaling import Array, Summary
 
@@ -70,14 +71,25 @@ class Input:
         """Of the answers: the smallest floating type, from float32, that holds the input exactly."""
         return np.result_type(self.values.dtype, np.float32)
 
-    def parts(self) -> Iterator[Any]:
-        """The names, then the values a block at a time: all that processes must agree on."""
-        yield self.names
-        yield from (self.values[block] for block in blocks(len(self.values), self.width))
+    def table(self, categories: Categories) -> Array:
+        """The values, followed by the level numbers of the `categories`. A column that the input lacks is all gaps."""
+        if not categories:
+            return self.values
+        numbers = np.full((len(self.values), len(categories)), np.nan)
+        for index, (name, levels) in enumerate(categories.items()):
+            if self.frame is not None and (position := position_of(self.frame, name)) is not None:
+                numbers[:, index] = level_numbers(self.frame.iloc[:, position], levels)
+        return np.hstack([self.values.reshape(len(numbers), -1), numbers])
 
-    def checked_summary(self, world: World) -> Summary:
+    def parts(self, categories: Categories) -> Iterator[Any]:
+        """The names, then the table a block at a time: all that processes must agree on."""
+        yield self.names, categories
+        table = self.table(categories)
+        yield from (table[block] for block in blocks(len(table), self.width))
+
+    def checked_summary(self, categories: Categories, world: World) -> Summary:
         """The columns' statistics, or a `ValueError` that says why nothing can be learned from them."""
-        world.require_same("rows", self.parts())
+        world.require_same("rows", self.parts(categories))
         if len(self.values) < 3:
             raise ValueError(f"expected at least 3 rows to learn from, got n_samples={len(self.values)}")
         summary = Summary.of(self.values, world)
@@ -87,8 +99,6 @@ class Input:
             raise ValueError(
                 f"expected finite numbers, with NaN for a gap, but these columns hold inf: {self.describe(infinite)}"
             )
-        if (varying := summary.varies.sum()) < 2:
-            raise ValueError(f"expected at least 2 columns that vary, got {varying} of n_features={self.width}")
         return summary
 
     def describe(self, chosen: Array) -> str:
@@ -109,11 +119,15 @@ class Input:
             frame.isetitem(position, flat[:, index])
         return self.answer(frame.iloc[:, sorted(self.positions)] if alone else frame)
 
-    def filled(self, flat: Array) -> Any:
-        """Like `replaced`, for values that differ only in the gaps: a DataFrame's other cells stay exactly."""
+    def filled(self, flat: Array, categories: Categories) -> Any:
+        """Like `replaced`, for a `table` that differs only in the gaps: a DataFrame's other cells stay exactly."""
         if self.frame is None:
-            return self.replaced(flat)
+            return self.replaced(flat[:, : self.width])
         frame = self.frame.copy()
+        for index, (name, levels) in enumerate(categories.items(), self.width):
+            if (place := position_of(frame, name)) is not None:
+                labels: Any = filled_labels(frame.iloc[:, place], levels, flat[:, index])
+                frame.isetitem(place, labels)
         for index, position in enumerate(self.positions):
             if (gaps := np.isnan(self.values[:, index])).any():
                 frame.isetitem(position, _filled(frame.iloc[:, position], flat[:, index], gaps))

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Literal, Self
 
@@ -17,18 +18,25 @@ from thesis_ext._checks import fraction, usable_device, whole_number
 from thesis_ext._distributed import World
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.options import Keep, Markers, Missing, Names, as_fitted
-from thesis_ext.projection import ManifoldProjection, Projection
+from thesis_ext.projection import Huber, ManifoldProjection, Projection
 from thesis_ext.surface import storage
+from thesis_ext.surface.anchors import box_around, stand_ins
 from thesis_ext.surface.calibration import Calibration
-from thesis_ext.surface.imputation import Committee
+from thesis_ext.surface.categories import Categories, find_categories
+from thesis_ext.surface.inference import ByPosterior, ByProjection
 from thesis_ext.surface.inputs import Input
+from thesis_ext.surface.likelihood import Normals, fit_mixture
+from thesis_ext.surface.mixture import Mixture
 from thesis_ext.surface.network import make_decoder
 from thesis_ext.surface.rows import blocks, same_layout
 from thesis_ext.surface.scaling import Array, Scale, ScaledRows, Scaling, Summary, flat_float, resolve_scale
-from thesis_ext.surface.training import fit_surface
+from thesis_ext.surface.training import EPOCHS, fit_surface
+from thesis_ext.surface.validation import hidden_cell_errors, require_gain
 
 _MOST_HIDDEN_UNITS, _MOST_WEIGHTS = 2**16, 2**29
 _MOST_HELD_OUT = 1000
+_TABLE_ANCHORS = 1024
+_TABLE_LOSS = Huber(0.5)
 
 
 class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMixin, BaseEstimator):  # type: ignore[misc]
@@ -36,16 +44,21 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     X is an array of shape (rows, ...), which may be memory-mapped, or a DataFrame; NaN marks a missing cell. Answers
     come in X's form and units. A DataFrame, of pandas or polars, is read by the rules of `read_table`: its measurements
-    are modelled and later found by name, in any order, and its other columns pass through. A row's answer does not
-    depend on the other rows.
+    and its categorical columns with few levels are modelled and later found by name, in any order, and its other
+    columns pass through. A row's answer does not depend on the other rows.
+
+    A table, which is anything with standardised columns, gets a heavy-tailed model of the noise round the surface, and
+    is filled and judged by it. Images are fitted by `fit_surface`, and are filled and judged by projection.
 
     Args:
-        latent_dim: The surface's dimension, below the number of columns. By default half of them, at most 10.
-        hidden_sizes: The widths of the decoder's hidden layers.
-        epochs: See `fit_surface`, as for `batch_size`, `learning_rate`, `progress` and `distributed`.
+        latent_dim: The surface's dimension, below the number of columns. By default half of them, at most 10 for
+            images, and for a table at most 16 and √rows / 2.
+        hidden_sizes: The widths of the decoder's hidden layers. By default (128, 128), or (300, 700) for images.
+        epochs: See `fit_surface`, as for `batch_size`, `learning_rate`, `progress` and `distributed`. By default 15
+            for images; a table gets up to 4 √cells steps, of 128 to 256 rows at a peak rate of 0.015.
         activation: "sigmoid", "tanh", "relu", "silu" or "gelu".
         scale: "standard" gives each column mean 0 and variance 1, "range" maps all of them together onto [0, 1], and
-            "none" keeps the units. "auto" is "none" for data within [0, 1], "range" for uint8, and else "standard".
+            "none" keeps the units. "auto" is "standard" except for images: "none" within [0, 1], or "range" for uint8.
         output: The decoder's last activation, "sigmoid" or "linear". "auto" is a sigmoid if the scaled data are within
             [0, 1].
         false_alarm_rate: The share of normal rows that `predict` flags. A tenth of the rows, up to 1,000, are held out
@@ -59,6 +72,10 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         latent_dim_, activation_, scale_, output_: The settings as resolved.
         columns_: The names of the modelled columns, or None after fitting an array.
         markers_: The words and sentinel values that meant "no value" in each column. Later frames have no others.
+        categories_: The levels of each categorical column that is modelled.
+        errors_: For each column, the "error" of `impute` on hidden cells of the held-out rows, and the "baseline" error
+            of its mean or commonest level: a root mean square, or a share of wrong levels. None in a file of format 1.
+        mixture_: The distribution of a table's scaled rows, or None.
         distance_: The mean distance of the held-out rows from the surface, in scaled units.
         offset_: The score below which a row is flagged.
     """
@@ -71,12 +88,15 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     row_shape_: tuple[int, ...]
     columns_: list[str] | None
     markers_: Markers
+    categories_: Categories
+    mixture_: Mixture | None
+    hidden_errors_: Array | None
 
     def __init__(
         self,
         latent_dim: int | None = None,
-        hidden_sizes: Sequence[int] = (300, 700),
-        epochs: int = 15,
+        hidden_sizes: Sequence[int] | None = None,
+        epochs: int | None = None,
         *,
         activation: str = "silu",
         scale: Scale = "auto",
@@ -110,7 +130,11 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         self.distributed = distributed
 
     def fit(self, X: Any, y: object = None) -> Self:
-        """Learn the surface. Raises `ValueError` for an infinity, an empty column, or too few rows or columns."""
+        """Learn the surface.
+
+        Raises `ValueError` for an infinity, an empty column, too few rows or columns, or a fit that is no better than
+        the columns' means.
+        """
         fitted = type(self)(**self.get_params())  # A fit that fails or is interrupted leaves this model as it was.
         data = Input.of(X, {"missing": self.missing, "keep": self.keep, "numeric": self.numeric})
         if data.frame is None and self.missing is not None:
@@ -126,49 +150,57 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         fraction("false_alarm_rate", self.false_alarm_rate)
         device = usable_device(self.device)
         world = World.of(self.distributed)
-        summary = data.checked_summary(world)
-        self._resolve(data, summary)
-        self.markers_ = data.reading.markers
+        categories = {} if data.frame is None else find_categories(data.frame, data.reading)
+        self._resolve(data, data.checked_summary(categories, world), categories)
+        table = data.table(self.categories_)
         seed = world.share(int(check_random_state(self.random_state).randint(2**31)))
         rng = np.random.default_rng(seed)
-        order = rng.permutation(len(data.values))
+        order = rng.permutation(len(table))
         held_out, kept = map(np.sort, np.split(order, [min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]))
-        self.layer_ = fit_surface(
-            self._decoder(seed).to(device),
-            ScaledRows(data.values, kept, self.scaling_),
-            self.epochs,
-            batch_size=self.batch_size,
-            learning_rate=self.learning_rate,
-            seed=seed,
-            progress=self.progress,
-            distributed=self.distributed,
-        ).requires_grad_(False)
-        self.layer_.bounds = _box_around(self.layer_.anchors)
-        rows = self.scaling_.forward(data.values[held_out])
-        self.distance_ = float(self._solve(rows).distance.nanmean())
-        self.calibration_ = Calibration.make(rows, self.scaling_.varies, self._measure, self.false_alarm_rate, rng)
-        if self.scale_ != "standard":
-            self._warn_of_narrow_columns(data, data.values[held_out], summary)
+        self._train(self._decoder(seed).to(device), ScaledRows(table, kept, self.scaling_), seed, world)
 
-    def _warn_of_narrow_columns(self, data: Input, rows: Array, summary: Summary) -> None:
-        """Unscaled, a column of tiny numbers counts for nothing in the fit, and its answers may be far off."""
-        errors = np.nan_to_num(abs(flat_float(rows) - self._points(rows)))
-        # The middle of a column's range is never wrong by more than half of it.
-        lost = summary.varies & (errors.mean(0) > (summary.high - summary.low) / 2)
-        if lost.any():
-            warnings.warn(
-                f"the surface misses these columns by more than they vary: {data.describe(lost)}; "
-                "if their values are small, fit with scale='standard' (--scale standard)",
-                stacklevel=4,
+        rows, inference = flat_float(table[held_out]), self._inference()
+        with torch.no_grad():
+            self.hidden_errors_ = hidden_cell_errors(rows, partial(self._filled, inference), self.scaling_, rng)
+            require_gain(self.hidden_errors_, len(rows))
+            self.distance_ = float(self._solve(self.scaling_.tamed(rows)).distance.nanmean().nan_to_num())
+            varies = np.r_[self.scaling_.varies, np.zeros(len(self.categories_), bool)]
+            self.calibration_ = Calibration.make(rows, varies, inference.measure, self.false_alarm_rate, rng)
+
+    def _train(self, decoder: torch.nn.Sequential, rows: ScaledRows, seed: int, world: World) -> None:
+        schedule: dict[str, Any] = {"batch_size": self.batch_size, "learning_rate": self.learning_rate, "seed": seed}
+        if self._is_table:
+            self.mixture_ = fit_mixture(decoder, rows, self.epochs, **schedule, world=world, progress=self.progress)
+            latents = Normals(self.latent_dim_, seed).draw(_TABLE_ANCHORS).to(next(decoder.parameters()).device)
+            self.layer_ = ManifoldProjection(decoder, loss=_TABLE_LOSS, anchors=latents, prior=1.0, seed=seed)
+        else:
+            self.mixture_ = None
+            self.layer_ = fit_surface(
+                decoder,
+                rows,
+                EPOCHS if self.epochs is None else self.epochs,
+                **schedule,
+                progress=self.progress,
+                distributed=self.distributed,
             )
+            assert self.layer_.anchors is not None
+            latents, self.layer_.anchors = self.layer_.anchors, stand_ins(self.layer_.anchors)
+        self.layer_.requires_grad_(False).bounds = box_around(latents)
 
-    def _resolve(self, data: Input, summary: Summary) -> None:
-        varying = int(summary.varies.sum())
-        self.latent_dim_ = _default_latent_dim(varying) if self.latent_dim is None else self.latent_dim
-        self.latent_dim_ = whole_number(
-            f"latent_dim, with {varying:,} columns that vary,", self.latent_dim_, 1, varying - 1
-        )
-        self.scale_ = resolve_scale(self.scale, summary, data.values.dtype == np.uint8)
+    @property
+    def _is_table(self) -> bool:
+        return self.scale_ == "standard"
+
+    def _resolve(self, data: Input, summary: Summary, categories: Categories) -> None:
+        self.scale_ = resolve_scale(self.scale, summary, data.values if data.frame is None else None)
+        self.markers_, self.categories_ = data.reading.markers, categories if self._is_table else {}
+        self.scaling_ = Scaling.make(self.scale_, data.values, summary, tuple(map(len, self.categories_.values())))
+        varying = int(summary.varies.sum() + summary.varies.any() * len(self.categories_))
+        if varying < 2:
+            raise ValueError(f"expected at least 2 columns that vary, got {varying} of n_features={data.width}")
+        most = min(16, math.ceil(math.sqrt(len(data.values)) / 2)) if self._is_table else 10
+        dim = min(most, varying // 2) if self.latent_dim is None else self.latent_dim  # The other half judge a row.
+        self.latent_dim_ = whole_number(f"latent_dim, with {varying:,} columns that vary,", dim, 1, varying - 1)
         bounded = self.scale_ == "range" or (self.scale_ == "none" and summary.within_unit_range)
         self.output_ = ("sigmoid" if bounded else "linear") if self.output == "auto" else self.output
         if self.output_ not in ("sigmoid", "linear"):
@@ -177,13 +209,13 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
             raise ValueError(
                 "output='sigmoid' reaches only [0, 1], and the scaled data do not lie there; use scale='range'"
             )
-        self.scaling_ = Scaling.make(self.scale_, summary)
         self.row_shape_, self.columns_, self.activation_ = data.values.shape[1:], data.names, self.activation
 
     def _decoder(self, seed: int) -> torch.nn.Sequential:
-        widths = self.hidden_sizes if isinstance(self.hidden_sizes, Iterable) else [self.hidden_sizes]
+        given = ((128, 128) if self._is_table else (300, 700)) if self.hidden_sizes is None else self.hidden_sizes
+        widths = given if isinstance(given, Iterable) else [given]
         hidden = [whole_number("each of hidden_sizes", width, 1, _MOST_HIDDEN_UNITS) for width in widths]
-        sizes = [self.latent_dim_, *hidden, self.n_features_in_]
+        sizes = [self.latent_dim_, *hidden, len(self.scaling_.owners)]
         if (weights := sum(inputs * outputs for inputs, outputs in pairwise(sizes))) > _MOST_WEIGHTS:
             raise ValueError(f"hidden_sizes {hidden} make {weights:,} weights, past the limit of {_MOST_WEIGHTS:,}")
         return make_decoder(sizes, self.activation, self.output_ == "sigmoid", seed)
@@ -199,6 +231,13 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         return np.array(self.columns_, dtype=object)
 
     @property
+    def errors_(self) -> pd.DataFrame | None:
+        if self.hidden_errors_ is None:
+            return None
+        names = [*(self.columns_ or range(self.n_features_in_)), *self.categories_]
+        return pd.DataFrame(self.hidden_errors_, names, ["error", "baseline"])
+
+    @property
     def offset_(self) -> float:
         return self.calibration_.threshold
 
@@ -209,7 +248,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def transform(self, X: Any) -> Any:
         """The latents, (rows, latent_dim). A row with an infinity or with nothing observed gets NaN."""
         data = self._input(X)
-        return self._by_block(data, lambda x: _array(self._solve(self.scaling_.forward(x)).latents), self.latent_dim_)
+        return self._by_block(data, lambda x: _array(self._solve(x).latents), self.latent_dim_)
 
     def inverse_transform(self, X: Any) -> Array:
         """The points of the surface at the latents X, in the units and row shape of the training data."""
@@ -219,7 +258,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
             raise ValueError(f"expected latents of shape (rows, {self.latent_dim_}), got {latents.values.shape}")
 
         def decode(block: Array) -> Array:
-            return self.scaling_.inverse(_array(self.layer_.decoder(self._tensor(block.astype(np.float32)))))
+            points = self.layer_.decoder(self._tensor(block[:, : self.latent_dim_].astype(np.float32)))
+            return self.scaling_.inverse(_array(points))
 
         return self._by_block(latents, decode, self.n_features_in_).reshape(-1, *self.row_shape_)
 
@@ -231,37 +271,24 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def residuals(self, X: Any) -> Any:
         """X less its projection, in X's units and NaN where X is: which cells make a row odd."""
         data = self._input(X)
-        return data.replaced(self._by_block(data, lambda x: flat_float(x) - self._points(x), data.width), alone=True)
+        residuals = self._by_block(data, lambda x: flat_float(x)[:, : data.width] - self._points(x), data.width)
+        return data.replaced(residuals, alone=True)
 
     def impute(self, X: Any) -> Any:
-        """X with its gaps filled, and its observed cells untouched. A row with nothing observed gets the means."""
+        """X with its gaps filled, and its observed cells untouched.
+
+        A fill lies within its column's range in training, and is a whole number if all there were.
+        """
         data = self._input(X)
         if data.values.dtype.kind != "f":  # Integers have no gaps, and a float may not hold them.
             return np.array(data.values)
-        committee = Committee(self.layer_)
-
-        def fill(x: Array) -> Array:
-            values = flat_float(x)
-            missing = np.isnan(values)
-            if (rows := missing.any(1)).any():
-                estimates = self.scaling_.inverse(_array(committee(self._tensor(self.scaling_.forward(x[rows])))))
-                estimates = np.where(np.isnan(estimates), self.scaling_.mean, estimates)
-                values[missing] = estimates[missing[rows]]
-            return values
-
-        return data.filled(self._by_block(data, fill, data.width))
+        filled = self._by_block(data, partial(self._filled, self._inference()), self.scaling_.columns)
+        return data.filled(filled, self.categories_)
 
     def score_samples(self, X: Any) -> Array:
-        """Minus each row's root mean square residual, in scaled units: the lower, the odder.
-
-        A row with no more observed cells than latent dimensions fits any surface, so it scores −inf, as does one with
-        an infinity.
-        """
-
-        def score(x: Array) -> Array:
-            return self.calibration_.scores(*self._measure(self.scaling_.forward(x)))[:, None]
-
-        return self._by_block(self._input(X), score, 1, np.float64)[:, 0]
+        """A negative number for each row: the lower, the odder. A row that cannot be judged scores −inf."""
+        data, measure = self._input(X), self._inference().measure
+        return self._by_block(data, lambda x: self.calibration_.scores(*measure(x))[:, None], 1, np.float64)[:, 0]
 
     def decision_function(self, X: Any) -> Array:
         """`score_samples` less the threshold: negative for the rows that `predict` flags."""
@@ -272,20 +299,17 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def explain(self, X: Any) -> pd.DataFrame:
-        """For each row its "score", whether it is "flagged", and the "column" with the largest scaled residual.
+        """For each row its "score", whether it is "flagged", and the "column" that is likeliest to be at fault.
 
         The column is a name, or a position in the flat row; it is missing where the row cannot be judged.
         """
 
         def judge(x: Array) -> Array:
-            scaled = self.scaling_.forward(x)
-            result = self._solve(scaled)
-            worst = np.nan_to_num(abs(scaled - _array(result.points))).argmax(1)
-            return np.stack([self.calibration_.scores(*self._measure(scaled, result)), worst], axis=1)
+            return np.stack([self.calibration_.scores(*inference.measure(x)), inference.suspects(x)], axis=1)
 
-        data = self._input(X)
+        data, inference = self._input(X), self._inference()
         scores, worst = self._by_block(data, judge, 2, np.float64).T
-        columns = np.array(data.names or range(data.width), dtype=object)[worst.astype(int)]
+        columns = np.array([*(data.names or range(data.width)), *self.categories_], dtype=object)[worst.astype(int)]
         columns[np.isinf(scores)] = None
         answers = {"score": scores, "flagged": scores < self.offset_, "column": columns}
         return data.answer(pd.DataFrame(answers, index=None if data.frame is None else data.frame.index))
@@ -324,36 +348,35 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         return data
 
     def _by_block(self, data: Input, function: Callable[[Array], Array], width: int, dtype: Any = None) -> Array:
-        answers = np.empty((len(data.values), width), dtype or data.dtype)
+        table, answers = data.table(self.categories_), np.empty((len(data.values), width), dtype or data.dtype)
         with torch.no_grad():
             for block in blocks(len(answers), self.n_features_in_):
-                answers[block] = function(data.values[block])
+                answers[block] = function(table[block])
         return answers
+
+    def _inference(self) -> ByPosterior | ByProjection:
+        if self.mixture_ is None:
+            return ByProjection(self.layer_, self.scaling_)
+        return ByPosterior(self.mixture_, self.scaling_, next(self.layer_.parameters()).device)
+
+    def _filled(self, inference: ByPosterior | ByProjection, x: Array) -> Array:
+        values = flat_float(x)
+        missing = np.isnan(values)
+        if (rows := missing.any(1)).any():
+            values[missing] = self.scaling_.possible(inference.estimates(values[rows]))[missing[rows]]
+        return values
 
     def _tensor(self, rows: Array) -> torch.Tensor:
         return torch.from_numpy(rows).to(next(self.layer_.parameters()).device)
 
-    def _solve(self, scaled: Array) -> Projection:
-        return self.layer_.solve(self._tensor(scaled))
+    def _solve(self, x: Array) -> Projection:
+        """In a table, each cell counts by the inverse of its column's usual noise variance."""
+        scaled = self._tensor(self.scaling_.forward(x))
+        weight = None if self.mixture_ is None else self.mixture_.deviations.median(0).values.to(scaled) ** -2
+        return self.layer_.solve(scaled, weight=weight)
 
     def _points(self, x: Array) -> Array:
-        return self.scaling_.inverse(_array(self._solve(self.scaling_.forward(x)).points))
-
-    def _measure(self, scaled: Array, result: Projection | None = None) -> tuple[Array, Array]:
-        spare = (~np.isnan(scaled) & self.scaling_.varies).sum(1) - self.latent_dim_
-        return _array((result or self._solve(scaled)).distance) / np.sqrt(np.where(spare > 0, spare, np.nan)), spare
-
-
-def _default_latent_dim(columns: int) -> int:
-    """Half the columns, which leaves the other half to judge a row by, and at most 10."""
-    return min(10, columns // 2)
-
-
-def _box_around(latents: torch.Tensor | None) -> tuple[list[float], list[float]]:
-    """Bounds that end the surface a little past the data: beyond, it is guesswork that would explain odd rows away."""
-    assert latents is not None
-    low, high = latents.aminmax(dim=0)
-    return (low - (high - low) / 4).tolist(), (high + (high - low) / 4).tolist()
+        return self.scaling_.inverse(_array(self._solve(x).points))
 
 
 def _array(tensor: torch.Tensor) -> Array:

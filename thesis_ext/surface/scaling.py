@@ -12,6 +12,12 @@ from thesis_ext.surface.rows import blocks
 Array = NDArray[Any]
 Scale = Literal["auto", "standard", "range", "none"]
 _CONSTANT_UNIT = 1e-3  # Of a constant column's value, so that any real change in it shows.
+_LEAST_PIXELS, _MOST_SHADES = 64, 256
+_SAMPLE_CELLS = 2**22
+_TAIL, _FENCE = 0.05, 3  # A wild cell lies beyond the central 90% of its column by three times that part's width.
+_MOST_SKEW = 2  # That of an exponential distribution.
+_INDICATOR = 2  # The step of a level's indicator, which gives an even split unit variance.
+NO_LIMIT = np.finfo(np.float64).max
 
 
 def flat_float(x: Array) -> Array:
@@ -28,26 +34,29 @@ class Summary:
     spread: Array
     low: Array
     high: Array
+    whole: Array  # Whether all are whole numbers.
 
     @classmethod
     def of(cls, x: Array, world: World) -> "Summary":
         """Two passes, a block at a time: exact at any offset, and never holding all of a memory-mapped array."""
         parts = blocks(len(x), x[0].size)[world.shard]
-        count, total, squares = np.zeros((3, x[0].size))
+        count, total, squares, fractions = np.zeros((4, x[0].size))
         low, high = np.full((2, x[0].size), np.nan)
         with np.errstate(over="ignore", invalid="ignore"):
             for part in parts:
                 values = flat_float(x[part])
                 count += (values == values).sum(0)
                 total += np.nansum(values, 0)
+                fractions += (values > np.floor(values)).sum(0)
                 low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
-            count, total = np.sum(world.gather((count, total)), axis=0)
+            count, total, fractions = np.sum(world.gather((count, total, fractions)), axis=0)
             low, high = np.fmin.reduce(world.gather(low)), np.fmax.reduce(world.gather(high))
             mean = np.where(low == high, low, total / count)
             width = np.where(high > low, high - low, 1.0)
             for part in parts:
                 squares += np.nansum(np.square((flat_float(x[part]) - mean) / width), 0)
-            return cls(count, mean, width * np.sqrt(np.sum(world.gather(squares), axis=0) / count), low, high)
+            spread = width * np.sqrt(np.sum(world.gather(squares), axis=0) / count)
+        return cls(count, mean, spread, low, high, fractions == 0)
 
     @property
     def varies(self) -> Array:
@@ -58,52 +67,167 @@ class Summary:
         return bool(self.low.min() >= 0 and self.high.max() <= 1)
 
 
-def resolve_scale(scale: Scale, summary: Summary, is_bytes: bool) -> Scale:
-    """Data within [0, 1] keep their units, and the columns of an array of bytes share theirs, as pixels do."""
+def resolve_scale(scale: Scale, summary: Summary, array: Array | None) -> Scale:
+    """Pixels share their units, and keep them if those are [0, 1]. For a DataFrame, `array` is None."""
     if scale not in get_args(Scale):
         raise ValueError(f"expected scale to be one of {', '.join(map(repr, get_args(Scale)))}, got {scale!r}")
     if scale != "auto":
         return scale
-    return "none" if summary.within_unit_range else "range" if is_bytes else "standard"
+    if array is None or not _holds_images(array):
+        return "standard"
+    return "none" if summary.within_unit_range else "range" if array.dtype == np.uint8 else "standard"
+
+
+def _holds_images(x: Array) -> bool:
+    """Whether rows have several axes, or are long and share a few shades, as flattened images do."""
+    if x.ndim > 2:
+        return True
+    some = x[:: len(x) // _MOST_SHADES + 1]
+    return x.shape[1] >= _LEAST_PIXELS and len(np.unique(some[some == some])) <= _MOST_SHADES
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """x ↦ (x − offset) / unit, in float64, so that a large offset costs no digits."""
+    """x ↦ (g(x) − offset) / unit, in float64, so that a large offset costs no digits.
+
+    g(x) is log(1 + x / knee) for a skewed amount, and otherwise x. A row may end in the level numbers of categorical
+    columns, which become one indicator for each level.
+    """
 
     offset: Array
     unit: Array
-    mean: Array  # In the data's units.
+    knee: Array  # 0 where there is no logarithm.
     varies: Array  # False for a column that was constant.
+    whole: Array
+    # In the data's units, and of the cells that are not wild.
+    mean: Array
+    spread: Array
+    low: Array
+    high: Array
+    fences: Array  # (2, columns), beyond which a cell is wild.
+    levels: tuple[int, ...] = ()  # How many each categorical column has.
 
     @classmethod
-    def make(cls, scale: Scale, summary: Summary) -> "Scaling":
-        offset, unit = np.zeros_like(summary.mean), np.ones_like(summary.mean)
+    def make(cls, scale: Scale, x: Array, summary: Summary, levels: tuple[int, ...] = ()) -> "Scaling":
+        """Standardising leaves wild cells out. It looks for them in a sample that is the same in all processes."""
+        width = len(summary.mean)
+        offset, unit, knee = np.zeros(width), np.ones(width), np.zeros(width)
+        mean, spread, low, high = (each.copy() for each in (summary.mean, summary.spread, summary.low, summary.high))
+        fences = np.outer([-NO_LIMIT, NO_LIMIT], unit)
         if scale == "range":
-            offset += summary.low.min()
-            unit *= summary.high.max() - summary.low.min()
+            offset += low.min()
+            unit *= high.max() - low.min()
         elif scale == "standard":
-            offset = summary.mean
-            unit = np.where(summary.varies, summary.spread, _CONSTANT_UNIT * np.where(offset == 0, 1, abs(offset)))
-        return cls(offset, unit, summary.mean, summary.varies)
+            spread = np.where(summary.varies, spread, _CONSTANT_UNIT * np.where(mean == 0, 1, abs(mean)))
+            offset, unit = mean.copy(), spread.copy()
+            rows = np.random.default_rng(0).choice(len(x), min(len(x), _SAMPLE_CELLS // width + 100), replace=False)
+            for column, cells in enumerate(flat_float(x[np.sort(rows)]).T):
+                cells = cells[~np.isnan(cells)]
+                if len(cells) == 0 or np.ptp(cells) == 0:
+                    continue
+                knee[column] = _knee(cells)
+                first, last = fences[:, column] = _fences(cells, knee[column])
+                tame = cells[(cells >= first) & (cells <= last)]
+                mean[column], spread[column] = _moments(tame)
+                offset[column], unit[column] = _moments(_compressed(tame, knee[column]))
+                low[column] = low[column] if low[column] >= first else tame.min()
+                high[column] = high[column] if high[column] <= last else tame.max()
+        return cls(offset, unit, knee, summary.varies, summary.whole, mean, spread, low, high, fences, levels)
+
+    @property
+    def width(self) -> int:
+        """The number of numeric columns, which come first."""
+        return len(self.unit)
+
+    @property
+    def owners(self) -> Array:
+        """For each cell of a scaled row, the column that it comes from."""
+        return np.arange(self.columns).repeat([1] * self.width + list(self.levels))
+
+    @property
+    def columns(self) -> int:
+        """The number of all columns, numeric and categorical."""
+        return self.width + len(self.levels)
+
+    def tamed(self, x: Array) -> Array:
+        """Flat float64 rows with NaN for each wild cell."""
+        values = flat_float(x)
+        numbers = values[:, : self.width]
+        numbers[(numbers < self.fences[0]) | (numbers > self.fences[1])] = np.nan
+        return values
 
     def forward(self, x: Array) -> Array:
         """Flat float32 rows in the surface's units."""
         values = flat_float(x)
-        with np.errstate(over="ignore"):  # The layer flags a row that becomes infinite.
-            values -= self.offset
-            values /= self.unit
-            return values.astype(np.float32)
+        with np.errstate(over="ignore"):  # A row that becomes infinite is flagged.
+            parts = [(_compressed(values[:, : self.width], self.knee) - self.offset) / self.unit]
+            for numbers, count in zip(values[:, self.width :].T[..., None], self.levels, strict=True):
+                indicators = _INDICATOR * ((numbers == np.arange(count)) - 1 / count)
+                parts.append(np.where(np.isnan(numbers), np.nan, indicators))
+            return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def inverse(self, points: Array) -> Array:
-        """Flat float64 rows in the data's units."""
-        values = flat_float(points) * self.unit + self.offset
+        """The numeric columns, as flat float64 rows in the data's units."""
+        values = _expanded(flat_float(points)[:, : self.width] * self.unit + self.offset, self.knee)
         return np.where(self.varies | np.isnan(values), values, self.mean)
+
+    def possible(self, points: Array) -> Array:
+        """Like `inverse`, but with values that each column has been seen to allow, and with the likeliest levels."""
+        values = self.inverse(points)
+        values = np.where(np.isnan(values), self.mean, values).clip(self.low, self.high)
+        owners = self.owners
+        levels = [points[:, owners == self.width + index].argmax(1) for index in range(len(self.levels))]
+        return np.column_stack([np.where(self.whole, values.round() + 0.0, values), *levels])
+
+
+def _compressed(values: Array, knee: Any) -> Array:
+    if not np.any(knee):
+        return values
+    return np.where(knee > 0, np.sign(values) * np.log1p(abs(values) / np.where(knee > 0, knee, 1)), values)
+
+
+def _expanded(values: Array, knee: Any) -> Array:
+    if not np.any(knee):
+        return values
+    with np.errstate(over="ignore"):
+        return np.where(knee > 0, np.sign(values) * np.expm1(abs(values) * (knee > 0)) * knee, values)
+
+
+def _moments(cells: Array) -> tuple[float, float]:
+    """The mean and the deviation of cells that vary, without squaring numbers that may overflow."""
+    mean, width = cells.mean(), np.ptp(cells)
+    return mean, width * ((cells - mean) / width).std()
+
+
+def _varied(cells: Array) -> Array:
+    """The cells without the value that most of them have, if there is one: often 0, for "none"."""
+    others = cells[cells != np.median(cells)]
+    return others if 2 * len(others) < len(cells) else cells
+
+
+def _fences(cells: Array, knee: float = 0.0) -> Array:
+    """Where a column's wild cells begin."""
+    varied, median = _varied(cells), np.median(cells)
+    first, last = np.quantile(varied, _TAIL, method="higher"), np.quantile(varied, 1 - _TAIL, method="lower")
+    low, high = _compressed(np.array([min(first, median), max(last, median)]), knee)
+    if not high > low:
+        return np.array([-NO_LIMIT, NO_LIMIT])
+    return _expanded(np.array([low - _FENCE * (high - low), high + _FENCE * (high - low)]), knee).clip(max=NO_LIMIT)
+
+
+def _knee(cells: Array) -> float:
+    """The mean of an amount that is skewed even without its wild cells; 0 for any other column."""
+    low, high = _fences(cells)
+    tame = cells[(cells >= low) & (cells <= high)]
+    if tame.min() < 0 or np.ptp(varied := _varied(tame)) == 0:
+        return 0.0
+    mean, spread = _moments(varied)
+    return mean if np.mean(((varied - mean) / spread) ** 3) > _MOST_SKEW else 0.0
 
 
 @dataclass(frozen=True)
 class ScaledRows:
-    """The rows `numbers` of x, scaled as they are read."""
+    """The rows `numbers` of x, scaled as they are read, with gaps for wild cells."""
 
     x: Array
     numbers: Array
@@ -113,4 +237,4 @@ class ScaledRows:
         return len(self.numbers)
 
     def __getitem__(self, rows: Array | slice) -> Array:
-        return self.scaling.forward(self.x[self.numbers[rows]])
+        return self.scaling.forward(self.scaling.tamed(self.x[self.numbers[rows]]))

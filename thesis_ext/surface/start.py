@@ -1,6 +1,6 @@
 """Where training starts: latents from the data's principal components, and weights scaled to suit them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from thesis_ext.surface.curve import Polyline
 _FILL_ROUNDS = 10
 _AFFINE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _USUAL_WEIGHT = 0.08
+_KOLMOGOROV_LIMIT = 2.7  # A uniform sample passes it about once in a million.
+_FEWEST_TELLING_WEIGHTS = 64
 _OUTPUT_GAIN = 0.2  # An untrained surface stays close to the data's mean.
 # What may follow the last layer, and its inverse.
 _LINKS: dict[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]] = {
@@ -74,8 +76,35 @@ class FirstLatents:
         return self.components.filled(x.cpu()) / self.components.variance**0.5
 
 
-def rescale_weights(decoder: nn.Module, latents: Tensor, components: PrincipalComponents) -> dict[Tensor, float]:
-    """Scale each trainable Linear and convolution to outputs of unit variance, and aim the last at the data's mean.
+def affine_layers(decoder: nn.Module) -> list[nn.Module]:
+    """Every Linear and convolution."""
+    return [layer for layer in decoder.modules() if isinstance(layer, _AFFINE)]
+
+
+def untouched_layers(decoder: nn.Module) -> list[nn.Module]:
+    """The affine layers that are as PyTorch made them. Beside trained ones, a layer too small to tell is trained."""
+    layers = affine_layers(decoder)
+    untouched = list(filter(_has_default_weights, layers))
+    if len(untouched) == len(layers):
+        return layers
+    return [layer for layer in untouched if _weight_and_bias(layer)[0].numel() >= _FEWEST_TELLING_WEIGHTS]
+
+
+def _has_default_weights(layer: nn.Module) -> bool:
+    """Whether they are uniform within ±1/√fan-in, by Kolmogorov's test. Training soon pushes some past the ends."""
+    weight, bias = _weight_and_bias(layer)
+    draws = torch.cat([part.detach().flatten().cpu().double() for part in (weight, bias) if part is not None])
+    draws *= weight[0].numel() ** 0.5
+    if not draws.abs().max() <= 1 + 1e-6:
+        return False
+    distance = (draws.sort().values - torch.linspace(-1, 1, len(draws), device="cpu")).abs().max() / 2
+    return bool(distance < _KOLMOGOROV_LIMIT / min(len(draws), 10**6) ** 0.5)
+
+
+def rescale_weights(
+    decoder: nn.Module, latents: Tensor, components: PrincipalComponents, layers: Iterable[nn.Module] | None = None
+) -> dict[Tensor, float]:
+    """Scale the trainable `layers`, by default all, to outputs of unit variance, and aim the last at the data's mean.
 
     PyTorch's default weights shrink the signal at every layer, and know nothing of the data's units. Returns factors
     for the learning rates: larger weights need larger steps, and the last layer's steps are in the data's units.
@@ -89,7 +118,8 @@ def rescale_weights(decoder: nn.Module, latents: Tensor, components: PrincipalCo
         ran[layer] = output.clone()
         return output
 
-    hooks = [layer.register_forward_hook(standardise) for layer in decoder.modules() if _is_adjustable(layer)]
+    chosen = affine_layers(decoder) if layers is None else layers
+    hooks = [layer.register_forward_hook(standardise) for layer in chosen if _is_adjustable(layer)]
     try:
         points = decoder(latents.clone())
     finally:
@@ -125,8 +155,7 @@ def _aim(layer: nn.Module, output: Tensor, points: Tensor, components: Principal
 
 def _is_adjustable(layer: nn.Module) -> bool:
     """Not frozen, and with no weight normalisation or the like in between."""
-    plain = isinstance(layer, _AFFINE) and isinstance(layer.weight, nn.Parameter)
-    return plain and all(parameter.requires_grad for parameter in layer.parameters())
+    return isinstance(layer.weight, nn.Parameter) and all(parameter.requires_grad for parameter in layer.parameters())
 
 
 def _weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:

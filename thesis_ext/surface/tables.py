@@ -24,6 +24,9 @@ class Sheet:
         """The table with these columns for its own. A plain number that has not changed keeps its digits."""
         table = self.text.copy(deep=False)
         for name, values in numbers.items():
+            if name not in self.numbers:  # Labels, which change only where they were empty.
+                table[name] = values.astype(object)
+                continue
             text = as_text(table[name])
             plain = text.where(text.str.fullmatch(_PLAIN_NUMBER), "nan").to_numpy(object).astype(float)
             same = plain == values.to_numpy()

@@ -1,11 +1,9 @@
 """Algorithm 2: bend a decoder's surface until it passes close to the data."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 import torch
@@ -13,12 +11,13 @@ from torch import Tensor, nn
 
 from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
-from thesis_ext._progress import progress_bar
 from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver, Solver
 from thesis_ext.projection.anchors import MAX_ANCHORS
+from thesis_ext.surface.descent import check_learning_rate, descend
 from thesis_ext.surface.rows import Indexable, Rows
-from thesis_ext.surface.start import FirstLatents, rescale_weights
+from thesis_ext.surface.start import FirstLatents, affine_layers, rescale_weights, untouched_layers
 
+EPOCHS = 15
 _WARM_STEPS = QuasiNewtonSolver(tol=0.0, max_evaluations=3)
 _FRESH_STEPS = QuasiNewtonSolver(max_evaluations=20)
 _BATCHES_PER_PROJECTION = 6
@@ -28,16 +27,16 @@ _JITTER = 0.2
 # Shares of the whole run.
 _LATENTS_HELD = 0.04  # Projecting onto an untrained surface would scatter the latents.
 _PATH_HELD = 0.4  # A winding path takes longer to learn than a flat.
-_RATE_RISES = 0.15
 _TRAINING_MODE = 0.7  # After this BatchNorm and Dropout act as in eval mode, which is how the layer will see them.
 
 
 def fit_surface(
     decoder: nn.Module,
     data: Indexable,
-    epochs: int = 15,
+    epochs: int = EPOCHS,
     *,
     latent_shape: int | Sequence[int] | None = None,
+    initialize: bool | None = None,
     solver: Solver | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
@@ -49,18 +48,20 @@ def fit_surface(
     """Train `decoder` in place to minimise the mean distance from the data to its surface, and return its layer.
 
     Each row keeps its latent between epochs and refines it by two solver steps; those latents become the layer's
-    anchors. A decoder that already fits the data is trained on from where it is. Any other has its weights rescaled to
-    suit the data first. Frozen parameters, the mode flags and torch's global generator are left as they were.
+    anchors. Frozen parameters, the mode flags and torch's global generator are left as they were.
 
     Args:
         decoder: Any float32 or float64 module from (batch, *latent_shape) to (batch, *output_shape), on any device.
         data: (rows, *output_shape): a tensor or an array, which may be memory-mapped. NaN cells are left out.
         epochs: Passes over the data. Unless `batch_size` is given, an epoch repeats small data up to eight times.
         latent_shape: The shape of one latent. Inferred when the decoder begins with a Linear.
+        initialize: True rescales every Linear and convolution to suit the data, and starts the latents from principal
+            components. False trains on from the decoder's own weights and latents. None rescales only the layers that
+            are still as PyTorch made them, and keeps the decoder's latents unless they all are.
         solver: Projects every batch afresh with this solver, as the thesis did with `AdamSolver.thesis()`.
         batch_size: Rows in a step, over all processes. By default from 32 to 250, following the number of rows.
         learning_rate: The peak of Adam's rate, which rises and then falls to zero. By default 0.005, or 0.001 for a
-            decoder that already fits. Layers that were rescaled to large weights get up to four times as much.
+            decoder that keeps its latents. Layers that were rescaled to large weights get up to four times as much.
         prior: The weight of ‖t‖² in the projections, in training and in the layer.
         seed: The same seed, decoder and number of threads give the same weights.
         progress: Whether to draw a progress bar, in terminals and notebooks.
@@ -68,22 +69,21 @@ def fit_surface(
             of its own rows only, and gets the same layer.
 
     Raises:
-        ValueError: If the data do not match the decoder's output or hold an infinity, or if training diverges. The
-            decoder then has its old weights.
+        ValueError: If the data do not match the decoder's output or hold an infinity, or if training diverges or
+            ends farther from the data than their mean is. The decoder then has its old weights.
     """
     world = World.of(distributed)
     layer = ManifoldProjection(decoder, latent_shape, solver=solver, prior=prior, seed=seed)
     if any(parameter.is_inference() for parameter in decoder.parameters()):
         raise ValueError("expected a decoder that can be trained, got one made under torch.inference_mode")
-    if learning_rate is not None and not (isinstance(learning_rate, Real) and 0 < learning_rate < math.inf):
-        raise ValueError(f"expected learning_rate to be a positive number, got {learning_rate!r}")
+    if not (initialize is None or isinstance(initialize, bool)):
+        raise ValueError(f"expected initialize to be True, False or None, got {initialize!r}")
+    check_learning_rate(learning_rate)
     with torch.inference_mode(False), torch.no_grad(), _isolated(decoder, seed + world.rank) as training_flags:
         rows = _checked_rows(data, layer, world)
         plan = Plan.make(world.gather(len(rows)), epochs, batch_size)
-        trainer = Trainer(layer, rows, world, warm=solver is None)
-        with progress_bar("Fitting the surface", plan.steps, progress and world.leads) as advance:
-            for distance in trainer.run(plan, learning_rate, training_flags):
-                advance(note=f"distance {distance:.4g}")
+        trainer = Trainer(layer, rows, world, solver is None, initialize)
+        trainer.run(plan, learning_rate, training_flags, progress)
         return ManifoldProjection(
             decoder, layer.latent_shape, solver=solver, anchors=trainer.anchors(), prior=prior, seed=seed
         )
@@ -116,7 +116,9 @@ class Plan:
 class Trainer:
     """One process's rows and their latents. Use it under `torch.no_grad`, with the decoder in eval mode."""
 
-    def __init__(self, layer: ManifoldProjection, rows: Rows, world: World, warm: bool) -> None:
+    def __init__(
+        self, layer: ManifoldProjection, rows: Rows, world: World, warm: bool, initialize: bool | None
+    ) -> None:
         self.layer, self.decoder, self.rows, self.world = layer, layer.decoder, rows, world
         self.warm = warm
         # Noise on the latents, a fraction of the gap between neighbours, keeps the surface smooth between the rows.
@@ -128,42 +130,29 @@ class Trainer:
         sample = rows.sample(4096)
         first_latents = world.share(FirstLatents(sample, math.prod(layer.latent_shape)))
         self.components = first_latents.components
-        self.trained = world.share(self._already_fits(sample[:128]))
-        self.latents_held = 0.0
-        self.rate_factors = [1.0] * len(self.parameters)
+        layers = affine_layers(self.decoder)
+        rescaled = untouched_layers(self.decoder) if initialize is None else layers if initialize else []
+        self.trained = not (initialize or (rescaled and rescaled == layers))
         if self.trained:
-            self.latents = self._project_afresh(None)
+            self.latents, self.latents_held = self._project_afresh(None), 0.0
         else:
             self.latents = torch.cat([first_latents(x) for x in rows]).view(-1, *layer.latent_shape)
             self.latents_held = warm * (_LATENTS_HELD if first_latents.path is None else _PATH_HELD)
-            factors = rescale_weights(self.decoder, self._some_latents(256), self.components)
-            self.rate_factors = world.share([factors.get(parameter, 1.0) for parameter in self.parameters])
-            world.broadcast(self.parameters)
+        factors = rescale_weights(self.decoder, self._some_latents(256), self.components, rescaled) if rescaled else {}
+        self.rate_factors = world.share([factors.get(parameter, 1.0) for parameter in self.parameters])
+        world.broadcast(self.parameters)
         self.spread = self.latents.std(0).clamp(min=1e-6) if self.trained else torch.ones_like(self.latents[0])
 
-    def run(self, plan: Plan, rate: float | None, training_flags: dict[nn.Module, bool]) -> Iterator[float]:
-        """Train, and yield a running mean of the distance after each step."""
-        if rate is None:
-            rate = 1e-3 if self.trained else 5e-3
-        groups = [{"params": [parameter]} for parameter in self.parameters]
-        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+    def run(self, plan: Plan, rate: float | None, training_flags: dict[nn.Module, bool], progress: bool) -> None:
+        rate = rate or (1e-3 if self.trained else 5e-3)
+        pairs = zip(self.parameters, self.rate_factors, strict=True)
+        groups = [{"params": [parameter], "lr": rate * factor} for parameter, factor in pairs]
         _set_modes(training_flags)
-        running = 0.0
-        for step, (x, latents) in enumerate(self._projected_batches(plan)):
-            if step == int(_TRAINING_MODE * plan.steps):
-                self.decoder.eval()
-                self.world.broadcast(self.decoder.buffers())
-            done = (step + 0.5) / plan.steps
-            for group, factor in zip(optimizer.param_groups, self.rate_factors, strict=True):
-                group["lr"] = rate * _rate_shape(done) * factor
-            distance = self._descend(optimizer, x, latents)
-            running += (distance - running) / min(step + 1, 50)
-            yield running
-        if running**2 > 1.5 * self.components.variance > 0:
-            warnings.warn(
+        distance = descend(groups, self._distances(plan), plan.steps, self.world, progress)
+        if any(self.world.gather(distance**2 > 1.5 * self.components.variance > 0)):
+            raise ValueError(
                 "the surface is farther from the data than their mean is; check that the decoder's output can reach "
-                "the data's range, and that there are enough epochs",
-                stacklevel=3,
+                "the data's range and that there are enough epochs, or pass initialize=True"
             )
 
     def anchors(self) -> Tensor | None:
@@ -172,13 +161,6 @@ class Trainer:
             return None
         parts = self.world.gather(self._some_latents(MAX_ANCHORS // self.world.size).cpu())
         return torch.cat(parts).to(self.latents.device)
-
-    def _already_fits(self, x: Tensor) -> bool:
-        """Whether the decoder is far better than the principal components, or than a random flat of its dimension."""
-        layer = ManifoldProjection(self.decoder, self.layer.latent_shape, solver=_FRESH_STEPS)
-        components = self.components
-        by_chance = components.variance * (1 - components.dim / len(components.mean))
-        return bool(layer.solve(x).objective.mean() < max(components.unexplained / 2, by_chance / 4))
 
     def _some_latents(self, count: int) -> Tensor:
         return self.latents[torch.randperm(len(self.latents), device="cpu")[:count]]
@@ -217,32 +199,22 @@ class Trainer:
         after = after.where(after.isfinite(), before)
         self.latents[positions] = before + _shortened(after - before, self.spread) if self.warm else after
 
-    def _descend(self, optimizer: torch.optim.Optimizer, x: Tensor, latents: Tensor) -> float:
-        """One step on the weights. By Danskin's theorem the latents count as constants."""
-        latents = latents + self.jitter * self.spread * torch.randn_like(latents)
-        with torch.enable_grad():
-            distance = (self.decoder(latents) - x).masked_fill(x.isnan(), 0).flatten(1).norm(dim=1).mean()
-        if not distance.isfinite():
-            raise ValueError("training diverged: the distance is not finite; lower learning_rate, or scale the data")
-        optimizer.zero_grad()
-        distance.backward(inputs=self.parameters)
-        self.world.average_gradients(self.parameters)
-        optimizer.step()
-        optimizer.zero_grad()
-        return float(distance)
+    def _distances(self, plan: Plan) -> Iterator[Tensor]:
+        """Each batch's mean distance. By Danskin's theorem the latents count as constants in its gradient."""
+        for step, (x, latents) in enumerate(self._projected_batches(plan)):
+            if step == int(_TRAINING_MODE * plan.steps):
+                self.decoder.eval()
+                self.world.broadcast(self.decoder.buffers())
+            latents = latents + self.jitter * self.spread * torch.randn_like(latents)
+            with torch.enable_grad():
+                distance = (self.decoder(latents) - x).masked_fill(x.isnan(), 0).flatten(1).norm(dim=1).mean()
+            yield distance
 
 
 def _shortened(move: Tensor, spread: Tensor) -> Tensor:
     """A young surface is nearly flat along some directions. Full steps along them would swamp all the others."""
     length = (move / spread).flatten(1).square().mean(1).sqrt()
     return move * (_LONGEST_MOVE / length).clamp(max=1).view(-1, *[1] * spread.dim())
-
-
-def _rate_shape(done: float) -> float:
-    """Up along a line, then down along a cosine."""
-    if done < _RATE_RISES:
-        return done / _RATE_RISES
-    return (1 + math.cos(math.pi * (done - _RATE_RISES) / (1 - _RATE_RISES))) / 2
 
 
 def _set_modes(flags: dict[nn.Module, bool]) -> None:

@@ -1,0 +1,51 @@
+"""The mixture's shortcuts against dense algebra and SciPy's Student distribution."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from scipy.special import logsumexp, softmax
+from scipy.stats import multivariate_t
+
+from thesis_ext.surface.mixture import DEGREES_OF_FREEDOM, Mixture
+
+
+def problem(dim, seed=0):
+    rng = np.random.default_rng(seed)
+    parts = rng.normal(size=(3, 5)), rng.normal(size=(3, dim, 5)), rng.uniform(0.1, 1, (3, 5))
+    return Mixture(*map(torch.tensor, parts)), rng.normal(size=(2, 5))
+
+
+def dense(mixture, row):
+    """For each patch, the log density of the observed cells less its constant, and the other cells' mean."""
+    seen, densities, means = ~np.isnan(row), [], []
+    peak = multivariate_t(np.zeros(seen.sum()), df=DEGREES_OF_FREEDOM).logpdf(np.zeros(seen.sum()))
+    for centre, tangents, deviations in zip(*(part.numpy() for part in vars(mixture).values()), strict=True):
+        scale = tangents.T @ tangents + np.diag(deviations**2)
+        observed = scale[seen][:, seen]
+        densities.append(multivariate_t(centre[seen], observed, DEGREES_OF_FREEDOM).logpdf(row[seen]) - peak)
+        means.append(centre + scale[:, seen] @ np.linalg.solve(observed, (row - centre)[seen]))
+    return np.array(densities), np.array(means)
+
+
+@given(st.integers(1, 4), arrays.arrays(bool, (2, 3)), st.integers(0, 99))
+def test_densities_fills_and_leaving_a_cell_out(dim, hidden, seed):
+    mixture, x = problem(dim, seed)
+    x[:, :3][hidden] = np.nan
+    posterior = mixture.posterior(torch.tensor(x))
+    without = mixture.log_densities_without_each(torch.tensor(x), posterior)
+    for index, row in enumerate(x):
+        (densities, means), gaps = dense(mixture, row), np.isnan(row)
+        np.testing.assert_allclose(posterior.log_densities[:, index], densities, atol=1e-8)
+        np.testing.assert_allclose(mixture.mean(posterior)[index][gaps], (softmax(densities) @ means)[gaps], atol=1e-8)
+        assert without[index, 4] == pytest.approx(logsumexp(dense(mixture, np.r_[row[:4], np.nan])[0]))
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_the_gradient_agrees_with_finite_differences(gaps):
+    mixture, x = problem(3)
+    x[0, 1] = np.nan if gaps else 0
+    parts = [part.requires_grad_() for part in vars(mixture).values()]
+    assert torch.autograd.gradcheck(lambda *parts: Mixture(*parts).posterior(torch.tensor(x)).log_densities, parts)

@@ -1,0 +1,42 @@
+"""How well a fit fills cells that it has not seen, beside the best guess that ignores the row."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from thesis_ext.surface.scaling import Array, Scaling
+
+_FOLDS = 5
+_FEWEST_ROWS = 20  # With fewer, chance decides which guess is the better.
+_LEAST_GAIN = 0.02
+
+
+def hidden_cell_errors(
+    rows: Array, fill: Callable[[Array], Array], scaling: Scaling, rng: np.random.Generator
+) -> Array:
+    """(columns, 2): the error of `fill`, and of the column's mean or commonest level, with each cell hidden once.
+
+    It is the root mean square for a numeric column, and the share of wrong levels for a categorical one. Wild cells do
+    not count, and a column with no other cells in `rows` gets NaN.
+    """
+    truth = scaling.tamed(rows)
+    folds, fills = rng.random(truth.shape).argsort(1) % _FOLDS, np.empty_like(truth)
+    for fold in np.unique(folds):
+        np.copyto(fills, fill(np.where(folds == fold, np.nan, truth)), where=folds == fold)
+    means = np.where(scaling.whole, scaling.mean.round(), scaling.mean)
+    guesses = np.stack([fills, np.broadcast_to(np.r_[means, np.zeros(len(scaling.levels))], truth.shape)])
+    numeric = np.arange(truth.shape[1]) < scaling.width
+    unit = np.r_[np.where(scaling.spread > 0, scaling.spread, 1), np.ones(len(scaling.levels))]
+    misses = np.where(numeric, (guesses - truth) / unit, np.sign(guesses - truth))
+    with np.errstate(invalid="ignore"):
+        squares = np.nansum(misses**2, 1) / (~np.isnan(truth)).sum(0)
+    return np.where(numeric, np.sqrt(squares) * unit, squares).T
+
+
+def require_gain(errors: Array, rows: int) -> None:
+    """Raise ValueError unless some column is filled better than by its mean, or the `rows` are too few to tell."""
+    if rows >= _FEWEST_ROWS and not (errors[:, 0] < (1 - max(_LEAST_GAIN, 2 / rows)) * errors[:, 1]).any():
+        raise ValueError(
+            f"the fit is no better than the column means: in {rows:,} rows held out of training, it filled no column "
+            "more closely. Either the columns say nothing about each other, or the model needs more epochs"
+        )
