@@ -125,6 +125,15 @@ def test_categories_inform_fills_and_may_be_absent_or_new(fitted):
     assert new["weight"].equals(absent["weight"]) and (new["region"] == "east").all()
 
 
+def test_numbered_levels_are_recognised_as_floats():
+    table = customers(200, seed=0)
+    table["region"] = np.where(table["region"] == "north", 7, 9)
+    model = SurfaceModel(hidden_sizes=(16,)).fit(table.astype({"region": "category"}))
+    as_floats = table.astype({"region": float})
+    np.testing.assert_array_equal(model.score_samples(as_floats), model.score_samples(table))
+    assert (model.impute(table.assign(region=np.nan))["region"] == table["region"]).mean() > 0.9
+
+
 def test_the_reported_errors_are_those_of_new_rows(fitted):
     table, errors = customers(1000, seed=1), fitted.errors_
     assert list(errors.index) == [*NUMBERS, "region", "tall"]

@@ -32,9 +32,9 @@ def find_categories(frame: pd.DataFrame, report: Report) -> dict[str, list[Level
             continue
         counts = column.dropna().astype(object).value_counts()
         levels = [as_saved(level) for level, count in counts.items() if count >= _LEAST_ROWS]
-        spellings = {fold(level): level for level in levels[::-1] if not is_missing(str(level))}
+        spellings = {_key(level): level for level in levels[::-1] if not is_missing(str(level))}
         if 2 <= len(spellings) <= _MOST_LEVELS and counts[counts >= _LEAST_ROWS].sum() >= counts.sum() / 2:
-            found[str(name)] = [level for level in levels if spellings.get(fold(level)) is level]
+            found[str(name)] = [level for level in levels if spellings.get(_key(level)) is level]
     return found
 
 
@@ -47,8 +47,8 @@ def position_of(frame: pd.DataFrame, name: str) -> int | None:
 def level_numbers(column: "pd.Series[Any]", levels: list[Level]) -> NDArray[np.float64]:
     """Each cell's place in `levels`, or NaN."""
     codes, cells = pd.factorize(column)
-    places = {fold(level): place for place, level in enumerate(levels)}
-    return np.array([*(places.get(fold(cell), np.nan) for cell in cells), np.nan])[codes]
+    places = {_key(level): place for place, level in enumerate(levels)}
+    return np.array([*(places.get(_key(cell), np.nan) for cell in cells), np.nan])[codes]
 
 
 def filled_labels(column: "pd.Series[Any]", levels: list[Level], numbers: NDArray[Any]) -> "pd.Series[Any]":
@@ -56,9 +56,9 @@ def filled_labels(column: "pd.Series[Any]", levels: list[Level], numbers: NDArra
     gaps = (column.isna() | (column.astype(str).str.strip() == "")).to_numpy(bool)
     if not gaps.any():
         return column
-    spelt = {fold(cell): cell for cell in column[~gaps].unique()}
+    spelt = {_key(cell): cell for cell in column[~gaps].unique()}
     cells = column.to_numpy(object, copy=True)
-    cells[gaps] = np.array([spelt.get(fold(level), level) for level in levels], object)[numbers[gaps].astype(int)]
+    cells[gaps] = np.array([spelt.get(_key(level), level) for level in levels], object)[numbers[gaps].astype(int)]
     filled = pd.Series(cells, column.index, object)
     if isinstance(column.dtype, pd.CategoricalDtype):
         known = column.cat.categories
@@ -69,3 +69,8 @@ def filled_labels(column: "pd.Series[Any]", levels: list[Level], numbers: NDArra
         if column.dtype.kind == "f" or str(column.dtype).startswith("null")
         else filled.astype(column.dtype)
     )
+
+
+def _key(level: object) -> str:
+    """The same for a level in a file and in a DataFrame, in which a gap turns whole numbers into floats."""
+    return fold(level).removesuffix(".0")
