@@ -26,7 +26,8 @@ _DECAY = 80  # AdamW's, times the number of rows: a prior counts for less as the
 _STEPS_PER_ROOT_CELL, _FEWEST_STEPS, _MOST_STEPS = 4, 100, 5000
 _SAMPLED_AXES = 3
 # The least deviation of a cell, in scaled units. Without one, a value that repeats would have an infinite density.
-_LEAST_NOISE, _TIED_NOISE, _INDICATOR_NOISE = 0.05, 0.5, 0.2
+_LEAST_NOISE, _TIED_NOISE, _INDICATOR_NOISE = 0.01, 0.5, 0.2
+_FIRST_NOISE = 0.1  # A floor that sinks to 0 during training, lest exact columns claim all the patches at the start.
 
 
 class Normals:
@@ -42,9 +43,7 @@ class Normals:
 class NoisySurface(nn.Module):
     """A decoder, a head on its last hidden layer for each cell's deviation, and the patches' widths."""
 
-    least_noise: Tensor
-
-    def __init__(self, decoder: nn.Sequential, least_noise: Tensor) -> None:
+    def __init__(self, decoder: nn.Sequential) -> None:
         super().__init__()
         first, *_ = linears = [layer for layer in decoder if isinstance(layer, nn.Linear)]
         self.body, self.head, dim = decoder[:-1], linears[-1], first.in_features
@@ -54,16 +53,15 @@ class NoisySurface(nn.Module):
         self.noise_weight = nn.Parameter(torch.zeros_like(self.head.weight))
         self.noise_bias = nn.Parameter(torch.full_like(self.head.bias, math.log(0.5)))
         self.widths = nn.Parameter(torch.where(torch.arange(dim, device="cpu") < _SAMPLED_AXES, -1.0, 1.0).float())
-        self.register_buffer("least_noise", least_noise)
 
-    def forward(self, normals: Tensor, sides: Tensor) -> Mixture:
+    def forward(self, normals: Tensor, sides: Tensor, least_noise: Tensor) -> Mixture:
         """A patch for each draw. Its tangents are secants, to the side of each axis that `sides` gives as ±1."""
         angles = self.widths.sigmoid() * math.pi / 2
         anchors = (normals * angles.cos())[:, None]
         hidden = self.body(torch.cat([anchors, anchors + sides[..., None] * angles.sin().diag()], 1))
         points = self.head(hidden)
         noise = nn.functional.linear(hidden[:, 0], self.noise_weight, self.noise_bias).exp()
-        return Mixture(points[:, 0], points[:, 1:] - points[:, :1], self.least_noise + noise)
+        return Mixture(points[:, 0], points[:, 1:] - points[:, :1], least_noise + noise)
 
 
 def fit_mixture(
@@ -87,19 +85,20 @@ def fit_mixture(
     batch = min(max(len(rows) // _ROWS_PER_BATCH_ROW, _BATCH), 2 * _BATCH) if batch_size is None else batch_size
     batch = min(len(rows), max(world.size, whole_number("batch_size", batch, 1, 2**31)))
     device = next(decoder.parameters()).device
-    surface = NoisySurface(decoder, _least_noise(rows)).to(device)
+    surface, least_noise = NoisySurface(decoder).to(device), _least_noise(rows).to(device)
     dim, rng = len(surface.widths), np.random.default_rng(seed)
     normals = Normals(dim, seed)
 
-    def patches(count: int) -> Mixture:
+    def patches(count: int, floor: float = 0.0) -> Mixture:
         sides = torch.from_numpy(rng.choice(np.array([-1, 1], np.float32), (count, dim)))
-        return surface(normals.draw(count).to(device), sides.to(device))
+        return surface(normals.draw(count).to(device), sides.to(device), least_noise.clamp(min=floor))
 
     def losses() -> Iterator[Tensor]:
-        for _ in range(steps):
+        for step in range(steps):
             chosen = rng.choice(len(rows), batch, replace=False)
             x = torch.from_numpy(rows[chosen[world.shard]]).to(device)
-            yield -patches(_TRAINING_PATCHES).posterior(x).log_densities.logsumexp(0).mean()
+            mixture = patches(_TRAINING_PATCHES, _FIRST_NOISE * (1 - step / steps))
+            yield -mixture.posterior(x).log_densities.logsumexp(0).mean()
 
     rate, parameters = learning_rate or _RATE, list(surface.parameters())
     groups = [

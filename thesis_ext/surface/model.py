@@ -37,6 +37,7 @@ _MOST_HIDDEN_UNITS, _MOST_WEIGHTS = 2**16, 2**29
 _MOST_HELD_OUT = 1000
 _TABLE_ANCHORS = 1024
 _TABLE_LOSS = Huber(0.5)
+_PATCH_ERROR = 0.1  # The noise is measured from flat patches, from which the surface curves away by up to about this.
 
 
 class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMixin, BaseEstimator):  # type: ignore[misc]
@@ -372,8 +373,10 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def _solve(self, x: Array) -> Projection:
         """In a table, each cell counts by the inverse of its column's usual noise variance."""
         scaled = self._tensor(self.scaling_.forward(x))
-        weight = None if self.mixture_ is None else self.mixture_.deviations.median(0).values.to(scaled) ** -2
-        return self.layer_.solve(scaled, weight=weight)
+        if self.mixture_ is None:
+            return self.layer_.solve(scaled)
+        variances = self.mixture_.deviations.median(0).values.square() + _PATCH_ERROR**2
+        return self.layer_.solve(scaled, weight=1 / variances.to(scaled))
 
     def _points(self, x: Array) -> Array:
         return self.scaling_.inverse(_array(self._solve(x).points))
