@@ -31,10 +31,13 @@ def find_categories(frame: pd.DataFrame, report: Report) -> dict[str, list[Level
         if str(name) not in names or not all(isinstance(as_saved(cell), Level) for cell in column.dropna()[:100]):
             continue
         counts = column.dropna().astype(object).value_counts()
-        levels: list[Any] = [as_saved(level) for level, count in counts.items() if count >= _LEAST_ROWS]
-        spellings = {_key(level): level for level in levels[::-1] if not is_missing(str(level))}
-        if 2 <= len(spellings) <= _MOST_LEVELS and counts[counts >= _LEAST_ROWS].sum() >= counts.sum() / 2:
-            found[str(name)] = [level for level in levels if spellings.get(_key(level)) is level]
+        counts = counts[counts >= _LEAST_ROWS]
+        levels: dict[str, Level] = {}
+        for level in map(as_saved, counts.index):
+            if not is_missing(str(level)):
+                levels.setdefault(_key(level), level)
+        if 2 <= len(levels) <= _MOST_LEVELS and counts.sum() >= column.count() / 2:
+            found[str(name)] = list(levels.values())
     return found
 
 
