@@ -6,7 +6,9 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import thesis_ext as tx
 from thesis_ext.io.reader import sources
@@ -79,4 +81,33 @@ def test_damaged_and_huge_files_are_refused(tmp_path, monkeypatch, name, limit):
         read_table(path)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ValueError, match="damaged"):
+        read_table(path)
+
+
+def test_a_sheet_of_one_column_of_numbers_is_a_table(tmp_path):
+    data = [["y"], [1], [2.5], [3]]
+    assert read_table(workbook(tmp_path / "a.xlsx", Data=data)).frame["y"].tolist() == [1, 2.5, 3]
+    with pytest.raises(ValueError, match="the sheets 'Data', 'About'"):
+        read_table(workbook(tmp_path / "b.xlsx", Data=data, About=[["key", "value"], ["version", 2]]))
+
+
+def test_parquet_column_names_of_several_levels_are_joined(tmp_path):
+    names = pd.MultiIndex.from_tuples([("price", "min"), ("price", "max"), ("sold", "")])
+    pd.DataFrame([[1, 2, 3], [4, 6, 5], [7, 9, 8]], pd.DatetimeIndex(DAYS), names).to_parquet(tmp_path / "a.parquet")
+    read = tx.read_series(tmp_path / "a.parquet")
+    assert read.to_dict("list") == {"price min": [1, 4, 7], "price max": [2, 6, 9], "sold": [3, 5, 8]}
+
+
+def test_parquet_with_a_damaged_page_or_schema_is_refused_by_name(tmp_path):
+    path = tmp_path / "a.parquet"
+    with pytest.raises(FileNotFoundError):
+        read_table(path)
+    table = pa.Table.from_pandas(pd.DataFrame({"x": [1.5, 2.5]}))
+    parquet.write_table(table, path)
+    path.write_bytes(b"PAR1" + b"\xff" * 8 + path.read_bytes()[12:])
+    with pytest.raises(ValueError, match=r"a\.parquet.*damaged"):
+        read_table(path)
+    schema = table.schema.metadata[b"pandas"].replace(b"pandas_type", b"pandas_typo")
+    parquet.write_table(table.replace_schema_metadata({"pandas": schema}), path)
+    with pytest.raises(ValueError, match=r"a\.parquet.*damaged"):
         read_table(path)

@@ -265,6 +265,11 @@ def test_last_rows_that_cannot_be_data_are_skipped_and_reported(file, footer):
     assert "skipped lines below the data" in str(table.report)
 
 
+def test_a_row_rated_average_is_data_even_if_a_cell_equals_its_column_s_sum(file):
+    table = read_table(file("rating,x,y\ngood,1,2\npoor,2,7\ngood,4,1\naverage,7,3\n"))
+    assert table.frame["x"].tolist() == [1, 2, 4, 7]
+
+
 def test_a_repeated_label_is_a_rating_even_if_its_row_holds_the_means(file):
     assert len(read_table(file("rating,x\naverage,2\ngood,3\npoor,1\naverage,2\n")).frame) == 4
 

@@ -84,4 +84,6 @@ def _sums_up(cells: pd.DataFrame, layout: Layout) -> bool:
         if readings := [(last, above) for last, above in readings if np.isfinite(last) and np.count_nonzero(above) > 1]:
             is_sum.append(any(np.isclose(last, above.sum(), _ROUNDING) for last, above in readings))
             is_mean.append(any(np.isclose(last, above.mean(), _ROUNDING) for last, above in readings))
-    return (cells[0] == cells[0].iloc[-1]).sum() == 1 and (any(is_sum) or all(is_mean or [False]))
+    label = cells[0].iloc[-1]
+    is_total = any(is_sum) and not re.match(r"(?i)\s*(?:average|mean)", label)  # An average is a sum only by chance.
+    return (cells[0] == label).sum() == 1 and (is_total or all(is_mean or [False]))

@@ -81,7 +81,7 @@ def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, s
         sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
     except (BadZipFile, CalamineError) as error:
         raise ValueError(f"it is not a workbook, or is damaged or locked ({error})") from None
-    tables = [name for name, cells in sheets.items() if min(cells.shape) > 1] or list(sheets)[:1]
+    tables = [name for name, cells in sheets.items() if _holds_table(cells)] or list(sheets)[:1]
     if sheet is None and len(tables) > 1:
         raise ValueError(f"it has the sheets {listing(tables)}; choose one, as with {option('sheet', tables[0])}")
     sheet = find_column(sheets, tables[0] if sheet is None else sheet, what="sheet")
@@ -90,6 +90,12 @@ def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, s
         return re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell)).replace(".", decimal) if isinstance(cell, float) else cell
 
     return sheets[sheet].map(spell).to_csv(header=False, index=False, lineterminator="\n").encode(), sheet
+
+
+def _holds_table(cells: pd.DataFrame) -> bool:
+    """A single column is a table if it is mostly numbers, unlike a sheet of notes."""
+    numbers = (isinstance(cell, int | float) for cell in cells.to_numpy().flat)
+    return min(cells.shape) > 1 or (len(cells) > 1 and 2 * sum(numbers) > len(cells))
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
@@ -101,8 +107,12 @@ def read_parquet(path: Path) -> pd.DataFrame:
         frame = pd.read_parquet(path, dtype_backend="numpy_nullable")  # Whole numbers with gaps keep their digits.
         if not isinstance(frame.index, pd.RangeIndex):  # But those types turn an index of periods into numbers.
             frame.index = pd.read_parquet(path, columns=[]).index
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OSError, LookupError, TypeError) as error:  # The last two: pandas' part of the schema.
+        if getattr(error, "errno", None):  # The system's own refusal. Arrow's OSError for a damaged page has no number.
+            raise
         raise ValueError(f"it is not a Parquet file, or is damaged ({error})") from None
+    if frame.columns.nlevels > 1:
+        frame.columns = pd.Index([" ".join(map(str, levels)).strip() for levels in frame.columns])
     frame = frame.reset_index(
         drop=frame.index.name is None and frame.index.dtype.kind == "i", allow_duplicates=True
     ).rename(columns=str)
