@@ -36,6 +36,7 @@ def disagree(rank, folder):
     for job in jobs:
         with pytest.raises(ValueError, match=r"must be given the same .*rank 1 differs"):
             job()
+    dist.barrier()
     dist.destroy_process_group()
     (folder / f"stopped {rank}").touch()
 

@@ -102,11 +102,11 @@ def test_a_curve_agrees_with_a_grid_search(path, activation):
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 def test_the_latent_scale_does_not_matter(path, units, activation):
     decoder = mlp(4, 40, 40, 30, activation=ACTIVATIONS[activation])
-    x, _ = near(decoder, 60, 4, noise=0.02)
-    layers = [tx.ManifoldProjection(path(decoder), starts=starts) for starts in (None, 8)]
-    usual, usual_deepest = (layer.solve(x) for layer in layers)
+    x, _ = near(decoder, 480, 4, noise=0.02)  # So many that one point in another local minimum does not move the mean.
+    default, thorough = (tx.ManifoldProjection(path(decoder), starts=starts) for starts in (None, 8))
+    usual, usual_deepest = default.solve(x), thorough.solve(x[:60])
     decoder[0].weight.data /= torch.tensor(units)
-    rescaled, rescaled_deepest = (layer.solve(x) for layer in layers)
+    rescaled, rescaled_deepest = default.solve(x), thorough.solve(x[:60])
     assert (rescaled_deepest.distance <= 1.01 * usual_deepest.distance).all()  # No luck with local minima is needed.
     assert rescaled.distance.mean() <= 1.003 * usual.distance.mean()
     assert rescaled.evaluations.sum() <= 1.5 * usual.evaluations.sum()
