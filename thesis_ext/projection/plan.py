@@ -31,7 +31,10 @@ _QUANTIZED_TOLERANCE = 1e-4  # The tightest that a search in 16-bit integers rea
 _CAUTION = 0.01  # The default tolerance is at most this times the root of the preconditioner's reliability,
 _TIGHTEST = 1e-6  # but no tighter than float32 can reach.
 _RELIABLE, _WARY_CLOSE_FIT = 1e-2, 0.5  # Below that reliability, it also tightens for all but the roughest fits.
-_ROUGH_TOLERANCE = 2e-4  # L1's kinks stop the solver early, and a user's loss may have kinks or a large offset.
+# Where the survey's model of the objective is poor, the solver stops early: at L1's kinks, under a user's loss, which
+# may have kinks or a large offset, and through a row's own operator, which the preconditioner has not seen.
+_ROUGH_TOLERANCE = 2e-4
+_BLIND_TOLERANCE = 5e-5  # With no survey at all, it stops earlier still.
 _NUDGE = 0.01  # In units of the latents' spread. At the very centre a decoder may be singular, or symmetric.
 _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a large one, the centre does better.
 _NEARLY_SINGULAR = 2e-5  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
@@ -173,7 +176,7 @@ class Planner:
         count, race = self._count_starts(request, solver, searched)
         starts = self._starts(request, solver, searched, count, gains)
         balanced = self._balanced(request, solver, searched) if searched and gains is None else None
-        method = self._method(solver, survey if searched or not request.few_rows else None, request.uneven)
+        method = self._method(solver, survey if searched or not request.few_rows else None, request)
 
         fused = self.fused_for(request.own_operator)
         if fused and not (request.init or balanced) and method.fields.get("tolerance", 0) >= _QUANTIZED_TOLERANCE:
@@ -241,7 +244,7 @@ class Planner:
         given = [] if self.snapshot.anchors is None else [shuffled(self.space, self.snapshot.anchors, count)]
         return torch.cat([mean + _NUDGE * offsets[:1], *given, mean + offsets[1:]])[:count]
 
-    def _method(self, solver: Solver, survey: Survey | None, uneven: bool) -> Method:
+    def _method(self, solver: Solver, survey: Survey | None, request: Request) -> Method:
         space, known_loss = self.space, isinstance(self._loss, CellLoss)
         where = space.dim, space.dtype, space.device
         make = partial(Method, bounds=space.bounds, non_negative=known_loss)
@@ -256,9 +259,9 @@ class Planner:
                 close_fit = close_fit if survey.reliability >= _RELIABLE else _WARY_CLOSE_FIT
         elif space.dim <= MOST_PRECONDITIONED and (given := typical_anchors(space, self.snapshot.anchors)):
             table = given.spread.square().diag()
-        if solver.tol is None and (not known_loss or self._loss == L1()):
-            tolerance = min(tolerance, _ROUGH_TOLERANCE)
-        if solver.tol is None and uneven:
+        if solver.tol is None and (not known_loss or self._loss == L1() or request.own_operator):
+            tolerance = min(tolerance, _ROUGH_TOLERANCE if survey else _BLIND_TOLERANCE)
+        if solver.tol is None and request.uneven:
             tolerance = min(tolerance, _TIGHTEST)
         return make(
             "quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, close_fit=close_fit, table=table
