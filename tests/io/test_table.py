@@ -142,6 +142,52 @@ def test_header_option(file):
     assert [len(read_table(path, header=line).frame) for line in (0, 1)] == [3, 2]
 
 
+PEOPLE = "".join(f"p{n},{n * 3 % 7},{n * n % 5}\n" for n in range(50))
+
+
+@pytest.mark.parametrize("rows", ["Bob,tbd,tbd", "Bob,absent,refused", "Bob,tbd,", "Bob,tbd,tbd\nAl,absent,tbd"])
+@pytest.mark.parametrize("between", ["", "\n", ",kg,cm\n"])
+def test_first_rows_of_words_are_data_or_stop_the_read(file, rows, between):
+    path, words = file(f"name,a,b\n{between}{rows}\n{PEOPLE}"), ["TBD", "absent", "refused"]
+    with pytest.raises(ValueError, match=r"could be the header, or data.*--header 1.*--missing (tbd|absent)"):
+        read_table(path)
+    with pytest.raises(ValueError, match=r"column 'a'.*is not a number"):
+        read_table(path, header=1)
+    for options in ({"missing": words}, {"missing": words, "header": 1}, {"missing": {"a": words, "b": words}}):
+        frame = read_table(path, **options).frame
+        assert (list(frame), len(frame), frame["name"][0]) == (["name", "a", "b"], 51 + rows.count("\n"), "Bob")
+        assert_array_equal(frame[["a", "b"]].iloc[[0, -1]], [[NAN, NAN], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "when,a,b\n2020-01-01,absent,refused\n2020-01-02,1,2\n2020-01-03,3,5\n",
+        "date,a,b\n2020-01-01,absent,refused\n2020-01-02,1,2\n2020-01-03,3,5\n",
+        "name,a,note\nAnn,1,late\nBob,absent,\nCy,3,\nDi,5,\n",
+        "# a,b\nabsent,absent\n1,2\n3,5\n",
+        "a\nabsent\n1\n3\n",
+    ],
+)
+def test_an_early_row_of_words_is_not_swallowed_in_other_layouts(file, text):
+    with pytest.raises(ValueError, match="--missing absent"):
+        read_table(file(text))
+    assert read_table(file(text), missing=["absent", "refused"]).frame["a"].isna().sum() == 1
+
+
+def test_a_first_row_of_words_is_data_without_a_header(file):
+    path = file("Bob,absent,refused\n" + PEOPLE)
+    with pytest.raises(ValueError, match=r"line 1.*--missing absent"):
+        read_table(path, header=0)
+    assert read_table(path, missing=["absent", "refused"]).frame["column 1"][0] == "Bob"
+
+
+@pytest.mark.parametrize(("above", "header"), [(",price,price", None), ("Prices,,", None), ("one,two,three", 2)])
+def test_the_lower_of_two_rows_of_names_is_the_header(file, above, header):
+    table = read_table(file(f"{above}\nwho,low,high\n{PEOPLE}"), header=header)
+    assert (list(table.frame), len(table.frame)) == (["who", "low", "high"], 50)
+
+
 def test_text_identifiers_and_times_pass_through_in_order(file):
     rows = [
         ["No", "code", "PatientID", "when", "year", "month", "note", "x"],

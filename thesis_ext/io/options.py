@@ -81,6 +81,12 @@ def markers_by_column(missing: Missing, columns: Sequence[str]) -> dict[str, lis
     return {name: as_markers(given.get(name)) for name in columns}
 
 
+def missing_words(missing: Missing) -> set[str]:
+    """The words that `missing` names for any column, in lower case."""
+    groups = missing.values() if isinstance(missing, Mapping) else [missing]
+    return {each.strip().lower() for group in groups for each in as_markers(group) if isinstance(each, str)} - {""}
+
+
 def as_fitted(columns: Sequence[str] | None, markers: Markers, kept: Keep = None, /, **options: Any) -> Any:
     """Reading options for new rows of a fitted model: its columns, and its markers and no others.
 

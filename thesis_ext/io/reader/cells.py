@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.columns import find_column, fold, listing
-from thesis_ext.io.options import TableOptions, separator_of
+from thesis_ext.io.options import TableOptions, missing_words, option, separator_of
 from thesis_ext.io.reader import sources
 from thesis_ext.io.reader.layout import ONE_COLUMN, Layout, extent, find_separator, is_comment, kind_of
 from thesis_ext.io.reader.numbers import as_text
@@ -34,10 +34,10 @@ def read_cells(path: StrPath, options: TableOptions, keep_empty_rows: bool) -> t
         cells, report.header_line = sources.read_parquet(path), 1
     elif path.suffix.lower() in (".xlsx", ".xlsm"):
         text, report.sheet = sources.read_workbook(path, options.get("sheet"), options.get("decimal") or ".")
-        cells = _find_table(text, ",", options.get("header"), keep_empty_rows, report)
+        cells = _find_table(text, ",", options, keep_empty_rows, report)
     else:
         text, report.encoding = sources.read_text(path, options.get("encoding"))
-        cells = _find_table(text, separator_of(options), options.get("header"), keep_empty_rows, report)
+        cells = _find_table(text, separator_of(options), options, keep_empty_rows, report)
     for name, value in (options.get("where") or {}).items():
         keys = as_text(cells[name := find_column(cells.columns, name)])
         if not (wanted := [key for key in keys.unique() if fold(key) == fold(value)]):
@@ -56,20 +56,21 @@ def _sample(text: bytes, header_line: int) -> list[str]:
 
 
 def _find_table(
-    text: bytes, separator: str | None, header: int | None, keep_empty: bool, report: Report
+    text: bytes, separator: str | None, options: TableOptions, keep_empty: bool, report: Report
 ) -> pd.DataFrame:
     if not text or text.isspace():
         raise ValueError("it is empty")
+    header = options.get("header")
     sample = _sample(text, header or 0)
     separator = separator or find_separator(sample)
     report.separator = separator.strip(ONE_COLUMN)
     if not separator.isascii():  # Arrow splits at one byte, so ASCII's record separator stands in.
-        cells = _find_table(text.replace(separator.encode(), b"\x1e"), "\x1e", header, keep_empty, report)
+        cells = _find_table(text.replace(separator.encode(), b"\x1e"), "\x1e", options, keep_empty, report)
         report.separator = separator
         return cells.apply(lambda column: column.str.replace("\x1e", separator))
     if separator == " " or re.search(rf'{re.escape(separator)} +"[\w.$+-]', "".join(sample)):
         sample = _sample(text := without_padding(text, separator), header or 0)
-    layout, line, usual = _read_head(sample, separator, header, report)
+    layout, line, usual = _read_head(sample, separator, options, report)
     cells, widths = split_cells(text, line, separator, usual, layout)
     data, empty = find_data(cells, widths, layout, report)
     if not text.endswith(b"\n") and data[-1] and data.sum() > 2 and widths[-1] < widths[:-1][data[:-1]].min():
@@ -82,8 +83,9 @@ def _find_table(
     return _named(cells if data.all() else cells[data], widths[data], layout.names or [""] * usual, report)
 
 
-def _read_head(sample: list[str], separator: str, header: int | None, report: Report) -> tuple[Layout, int, int]:
+def _read_head(sample: list[str], separator: str, options: TableOptions, report: Report) -> tuple[Layout, int, int]:
     """The layout, the line on which the data begin, and their usual number of cells."""
+    header = options.get("header")
     reader, rows, lines = csv.reader(sample, delimiter=separator), [], [1]
     for row in reader:
         sources.check_limit(len(row), sources.MAX_COLUMNS, "columns")
@@ -91,10 +93,17 @@ def _read_head(sample: list[str], separator: str, header: int | None, report: Re
         lines.append(reader.line_num + 1)
     if header and header not in lines[:-1]:
         raise ValueError(f"header={header} (--header), but no row begins on that line")
-    layout = Layout(rows, lines.index(header) if header else None, header == 0)
+    layout = Layout(rows, lines.index(header) if header else None, header == 0, missing_words(options.get("missing")))
     if not (widths := [len(row) for row in rows[layout.start :] if extent(row)]):
         raise ValueError("it has no rows of data")
     report.header_line = 0 if layout.header is None else lines[layout.header]
+    if layout.header is not None and layout.rival is not None:
+        word = "".join(layout.words(layout.with_missing(rows[layout.header]))[:1])[:60]
+        raise ValueError(
+            f"line {report.header_line} could be the header, or data under the header on line {lines[layout.rival]}; "
+            f"pass {option('header', report.header_line)} or, if it is data, {option('header', lines[layout.rival])} "
+            f"and each word that means 'no value', as with {option('missing', word)}"
+        )
     above = [n for n in range(layout.start) if n != layout.header and extent(rows[n])]
     has_data = any(kind_of(rows[n][0]) is layout.kinds.get(0) and layout.is_data(rows[n]) for n in above)
     report.skipped("above the data", [lines[n] for n in above], has_data)

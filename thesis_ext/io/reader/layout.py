@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum
 from functools import lru_cache
 from itertools import pairwise
@@ -21,8 +21,8 @@ _UNIT = re.compile(
     r"|units?|ts|utc|[kmg]?(?:wh?|v|g|m|pa|hz|l|s)|hpa|m?bar|pp[mb]|[acfk]|cm|in|ft|mph|psi|rpm|usd|eur|percent"
     r"|avg|min|max|smp|tot"
 )
-_BAD_VALUE = re.compile(r"(?i)\s*(?:[<>~?]\s*\d|(?:err(?:or)?|fail(?:ed)?|fault|bad)\s*$)")
 _TIME_NAME = re.compile(r"(?i)\s*(?:date|time|date.?time|timestamp|datum|#?yy)\s*")
+_NAME = re.compile(rf"{_TIME_NAME.pattern}|\s*(?:name|id)\s*|.+[(\[](?:{_UNIT.pattern.removeprefix('(?i)')})[)\]]\s*")
 
 
 @lru_cache(maxsize=1 << 12)
@@ -66,9 +66,15 @@ def find_separator(lines: list[str]) -> str:
 
 
 class Layout:
-    """Where the table lies among a file's first rows, counted from 0. `header` gives its row, `headless` denies it."""
+    """Where the table lies among a file's first rows, counted from 0. `header` gives its row, `headless` denies it.
 
-    def __init__(self, rows: list[list[str]], header: int | None, headless: bool) -> None:
+    `missing` holds more words for "no value", in lower case. `rival` is a higher row that could as well be the header.
+    """
+
+    def __init__(self, cells: list[list[str]], header: int | None, headless: bool, missing: Collection[str]) -> None:
+        self._missing = missing
+        self.rival: int | None = None
+        rows = list(map(self.with_missing, cells))
         filled = [n for n, row in enumerate(rows) if extent(row)]
         if not filled:
             raise ValueError("it has no rows of data")
@@ -89,11 +95,21 @@ class Layout:
             header = self._header_among(rows, above) if self.kinds else filled[0]
             if start < len(rows) and self._has_numbers_for_names(rows, start, header):
                 header, start = start, start + 1
+            elif header is not None and self.kinds:
+                self.rival = self._rival_of(rows, header)
         # Rows of missing or bad values may come before the first good one.
-        below = [n for n in above if (n > header if header is not None else self._is_valueless(rows[n]))]
-        below = [n for n in below if not self._is_subheading(rows[n]) and not self._is_names(rows[n], distinct=2)]
+        if header is None:
+            below = [n for n in above if self._is_valueless(rows[n]) or (headless and extent(rows[n]) >= self.width)]
+        else:
+            below = [n for n in above if n > header]
+        names = [] if header is None else rows[header]
+        below = [n for n in below if not self._is_subheading(rows[n]) and self._could_be_data(rows[n], names)]
         self.header, self.start = header, min(below, default=start)
-        self.names = [] if header is None else [" ".join(name.split()) for name in rows[header]]
+        self.names = [] if header is None else [" ".join(name.split()) for name in cells[header]]
+
+    def with_missing(self, row: list[str]) -> list[str]:
+        """The row with "NA" for each word that the caller has named as missing."""
+        return ["NA" if cell.strip().lower() in self._missing else cell for cell in row] if self._missing else row
 
     def is_all_numbers(self, width: int) -> bool:
         return list(self.kinds.values()) == [Kind.NUMBER] * min(width, _JUDGED_COLUMNS) and width > 1
@@ -108,10 +124,40 @@ class Layout:
         fitting = sum(kind is expected for kind, expected in zip(found, self.kinds.values(), strict=False))
         return fitting >= max(1, len(found) - found.count(Kind.MISSING) - fitting)
 
-    def _is_names(self, row: list[str], distinct: int = 1) -> bool:
-        """Whether the row has text over most columns of values, with at least `distinct` different words."""
-        text = [cell for cell in self.values(row) if kind_of(cell) is Kind.TEXT]
-        return 2 * len(text) + (not row[0].strip()) > len(self.kinds) and len(set(text)) >= distinct
+    def words(self, row: Sequence[str]) -> list[str]:
+        """The row's text in the columns of numbers or times."""
+        return [cell for cell in self.values(row) if kind_of(cell) is Kind.TEXT]
+
+    def _is_names(self, row: list[str]) -> bool:
+        """Whether the row has text over most columns of values."""
+        return 2 * len(self.words(row)) + (not row[0].strip()) > len(self.kinds)
+
+    def _repeats_one_word(self, row: list[str]) -> bool:
+        return len(words := self.words(row)) > 1 and len(set(words)) == 1
+
+    def _could_be_data(self, row: list[str], names: list[str]) -> bool:
+        """Whether a row could be data under these names, with words for values: nothing shows it to be names."""
+        if not self._is_names(row) or self._repeats_one_word(row):
+            return row != names
+        upper, lower = self.values(names), self.values(row)
+        pairs = set(zip(upper, lower, strict=False))
+        is_grouped = ("" in upper or len(set(upper)) < len(upper)) and len(pairs) == len(lower)
+        has_times = self.kinds.get(0) is Kind.TIME or (0 in self.kinds and any(map(_TIME_NAME.fullmatch, names[:1])))
+        is_timeless = has_times and kind_of(row[0]) is Kind.TEXT
+        is_named = any(map(_NAME.fullmatch, row)) and not any(map(_NAME.fullmatch, names))
+        return not (is_grouped or is_timeless or is_named or row == names)
+
+    def _rival_of(self, rows: list[list[str]], header: int) -> int | None:
+        """The first row that names all the header's columns, and under which the header could be a row of data."""
+        row, rival = rows[header], None
+        for n, upper in reversed(list(enumerate(rows[:header]))):
+            if 0 in self.kinds and self.is_data(upper) and kind_of(upper[0]) is Kind.TEXT:
+                break  # A label and its value, as in a block of metadata.
+            fits = extent(upper) >= extent(row) and (n == header - 1 or len(upper) == len(row))
+            is_remark = is_comment(upper) and not self._repeats_one_word(row)
+            if fits and not is_remark and self._is_names(upper) and self._could_be_data(row, upper):
+                rival = n
+        return None if is_comment(row) else rival
 
     def _is_valueless(self, row: list[str]) -> bool:
         return len(row) >= self.width and all(map(is_missing, self.values(row)))
@@ -133,7 +179,7 @@ class Layout:
         return top
 
     def _header_among(self, rows: list[list[str]], above: list[int]) -> int | None:
-        """The lowest row of names that does not belong under another, as its units or as a row of bad values."""
+        """The lowest row of names that does not belong under another, as its units do."""
         wide = [n for n in above if extent(rows[n]) >= min(2, self.width) and not self._is_valueless(rows[n])]
         full = [n for n in wide if extent(rows[n]) >= self.width]
         if full and all(is_comment(rows[n]) for n in full):  # NumPy, among others, writes the header as a remark.
@@ -144,8 +190,7 @@ class Layout:
             if adjacent and any(map(_TIME_NAME.fullmatch, upper)) and not any(map(_TIME_NAME.fullmatch, row)):
                 is_under = not has_values(upper)
             else:
-                is_bad = adjacent and extent(upper) == extent(row) > 1 and all(map(_BAD_VALUE.match, self.values(row)))
-                is_under = is_bad or self._is_subheading(row)
+                is_under = self._is_subheading(row)
             if not is_under or extent(upper) < extent(row):
                 return n
         return min(wide, default=None)
@@ -160,7 +205,7 @@ class Layout:
             return False
         is_timeless = self.kinds.get(0) is Kind.TIME and (len(cells) == 1 or is_missing(row[0]))
         are_units = 2 * sum(bool(_UNIT.fullmatch(word)) for word in words) > len(words)
-        return is_timeless or (are_units and Kind.TEXT in map(kind_of, self.values(row)))
+        return is_timeless or (are_units and bool(self.words(row)))
 
     def _has_numbers_for_names(self, rows: list[list[str]], first: int, header: int | None) -> bool:
         """Whether the first row that looks like data is the header: 0, 1, 2, ..., years, or numbers beside a name."""
@@ -174,7 +219,7 @@ class Layout:
         if (counts and len(numbers) == 2) or (len(numbers) > 5 and below and not any(below)):
             choices = f"pass {option('header', first + 1)} or, if it is data, {option('header', 0)}"
             raise ValueError(f"line {first + 1} could be a header of numbers or data; {choices}")
-        return Kind.TEXT in map(kind_of, self.values(rows[first]))
+        return bool(self.words(rows[first]))
 
 
 def _rising(cells: list[str]) -> list[float]:
