@@ -311,6 +311,17 @@ def test_last_rows_that_cannot_be_data_are_skipped_and_reported(file, footer):
     assert "skipped lines below the data" in str(table.report)
 
 
+@pytest.mark.parametrize("label", ["Rocky: II", "Mission: Impossible 2", "Source Code"])
+def test_a_last_label_without_values_is_data(file, label):
+    frame = read_table(file(f"name,a,b\n{PEOPLE}{label},,\n")).frame
+    assert (len(frame), frame["name"][50], frame.iloc[50].isna().sum()) == (51, label, 2)
+
+
+def test_a_last_row_of_words_named_as_missing_is_data(file):
+    frame = read_table(file(f"x,y\n{BODY}not measured,\n"), missing="not measured").frame
+    assert_array_equal(frame["x"], [*CLEAN["x"], NAN])
+
+
 def test_a_row_rated_average_is_data_even_if_a_cell_equals_its_column_s_sum(file):
     table = read_table(file("rating,x,y\ngood,1,2\npoor,2,7\ngood,4,1\naverage,7,3\n"))
     assert table.frame["x"].tolist() == [1, 2, 4, 7]

@@ -13,6 +13,7 @@ from thesis_ext.io.report import Report
 _FOOTER_ROWS = 50
 _ROUNDING = 5e-3  # Totals are often taken before the cells are rounded.
 _SUMMARY = re.compile(r"(?i)\s*(?:grand |sub)?(?:totals?|sum|summe|gesamt|average|mean)(?: \(.*\))?:?\s*")
+_CREDIT = re.compile(r"(?i)(?:sources?|quellen?|notes?): ")
 
 
 def find_data(
@@ -52,7 +53,8 @@ def _footer(
 ) -> list[int]:
     """The last rows that cannot be data: prose, a word where a number or a time must stand, or the columns' totals."""
     places = np.flatnonzero(data)[-_FOOTER_ROWS:]
-    rows = dict(zip(places.tolist(), cells.iloc[places, :256].to_numpy().tolist(), strict=True))
+    last = cells.iloc[places, :256].to_numpy().tolist()
+    rows = dict(zip(places.tolist(), map(layout.with_missing, last), strict=True))
     last_valued = max((n for n, row in rows.items() if has_values(row)), default=-1)
     footer: list[int] = []
     for n, row in reversed(rows.items()):
@@ -63,8 +65,8 @@ def _footer(
         elif 0 in layout.kinds:
             is_line = not any(row[1:]) or widths[n] != cells.shape[1]
             is_prose = layout.kinds[0] is Kind.TIME or is_apart or (is_line and is_phrase)
-        else:  # The first cell may be any text, so only the row's place or form can tell.
-            is_prose = not any(row[1:]) and (is_apart or ": " in label or (is_one_cell and is_phrase))
+        else:  # The first cell may be any text, so only the row's place or form, or a heading, can tell.
+            is_prose = not any(row[1:]) and (is_apart or bool(_CREDIT.match(label)) or (is_one_cell and is_phrase))
         is_summary = any(map(_SUMMARY.fullmatch, layout.values(row)))
         is_summary = is_summary or (
             bool(_SUMMARY.fullmatch(label)) and _sums_up(cells[data].loc[: cells.index[n]], layout)
