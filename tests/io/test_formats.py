@@ -111,3 +111,11 @@ def test_parquet_with_a_damaged_page_or_schema_is_refused_by_name(tmp_path):
     parquet.write_table(table.replace_schema_metadata({"pandas": schema}), path)
     with pytest.raises(ValueError, match=r"a\.parquet.*damaged"):
         read_table(path)
+
+
+@pytest.mark.parametrize("index", [[1990, 1991, 1993, 1997], range(1990, 1994), [2, 0, 3, 1], range(4), [1, 2, 3, 4]])
+def test_an_unnamed_parquet_index_is_kept_unless_it_counts_the_rows(tmp_path, index):
+    pd.DataFrame({"y": [1.5, 2, 4, 3]}, index).to_parquet(tmp_path / "a.parquet")
+    table = read_table(tmp_path / "a.parquet")
+    kept = {} if index[0] in (0, 1) else {"Unnamed: 0": list(index)}
+    assert (table.frame.to_dict("list"), table.numeric) == ({**kept, "y": [1.5, 2, 4, 3]}, ["y"])

@@ -99,7 +99,7 @@ def _holds_table(cells: pd.DataFrame) -> bool:
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
-    """The file's columns, after those of its index unless that only numbers the rows."""
+    """The file's columns, after those of its index unless that only counts the rows from 0 or 1."""
     try:
         metadata = parquet.read_metadata(path)
         check_limit(metadata.num_columns, MAX_COLUMNS, "columns")
@@ -113,9 +113,11 @@ def read_parquet(path: Path) -> pd.DataFrame:
         raise ValueError(f"it is not a Parquet file, or is damaged ({error})") from None
     if frame.columns.nlevels > 1:
         frame.columns = pd.Index([" ".join(map(str, levels)).strip() for levels in frame.columns])
-    frame = frame.reset_index(
-        drop=frame.index.name is None and frame.index.dtype.kind == "i", allow_duplicates=True
-    ).rename(columns=str)
+    is_bare = frame.index.name is None and frame.index.dtype.kind in "iu"
+    is_count = is_bare and any(frame.index.equals(pd.RangeIndex(first, first + len(frame))) for first in (0, 1))
+    if is_bare and "Unnamed: 0" not in frame:  # As in a CSV file, where that name marks identifiers.
+        frame = frame.rename_axis("Unnamed: 0")
+    frame = frame.reset_index(drop=is_count, allow_duplicates=True).rename(columns=str)
     if not frame.columns.is_unique:
         raise ValueError(f"several columns are called {listing(frame.columns[frame.columns.duplicated()])}")
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
