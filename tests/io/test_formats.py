@@ -119,3 +119,12 @@ def test_an_unnamed_parquet_index_is_kept_unless_it_counts_the_rows(tmp_path, in
     table = read_table(tmp_path / "a.parquet")
     kept = {} if index[0] in (0, 1) else {"Unnamed: 0": list(index)}
     assert (table.frame.to_dict("list"), table.numeric) == ({**kept, "y": [1.5, 2, 4, 3]}, ["y"])
+
+
+def test_infinities_in_parquet_are_missing_as_in_text(tmp_path):
+    pd.DataFrame({"day": DAYS, "x": [np.inf, 2.5, -np.inf]}).to_parquet(tmp_path / "a.parquet")
+    table = read_table(tmp_path / "a.parquet")
+    np.testing.assert_array_equal(table.frame["x"], [np.nan, 2.5, np.nan])
+    assert table.report.missing == {"x": 2}
+    with pytest.warns(UserWarning, match="infinite values were read as missing in 'x'"):
+        np.testing.assert_array_equal(tx.read_series(tmp_path / "a.parquet")["x"], table.frame["x"])

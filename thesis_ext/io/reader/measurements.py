@@ -29,6 +29,11 @@ def read_numbers(cells: pd.DataFrame, report: Report, options: TableOptions, is_
     columns = _measurements(cells, report, options, markers, is_series)
     marks = _decimal_marks(cells, columns, report, options.get("decimal"))
     numbers = {name: column.values(marks.get(name, ".")) for name, column in columns.items()}
+    infinite = [name for name, column in columns.items() if any("inf" in s.lower() for s in column.shapes)]
+    for name, values in numbers.items():
+        if report.file and (is_infinite := np.isinf(values)).any():  # A DataFrame's are left for the model to judge.
+            values[is_infinite] = np.nan
+            infinite.append(name)
     _blank(numbers, markers, report.notes, "as asked")
     found = find_sentinels(numbers, options.get("keep"), report.warnings)
     _blank(numbers, found, report.warnings, "being a sentinel; if it is data, name it with keep= (--keep)")
@@ -36,7 +41,7 @@ def read_numbers(cells: pd.DataFrame, report: Report, options: TableOptions, is_
     report.missing = {name: count for name, values in numbers.items() if (count := int(np.isnan(values).sum()))}
     report.columns = list(numbers)
     report.notes += [f"{name!r} is in {column.units[0]}" for name, column in columns.items() if column.units]
-    if infinite := [name for name, column in columns.items() if any("inf" in s.lower() for s in column.shapes)]:
+    if infinite:
         report.warnings.append(f"infinite values were read as missing in {listing(infinite)}")
     return pd.DataFrame(numbers, cells.index, copy=False)
 
