@@ -128,3 +128,14 @@ def test_infinities_in_parquet_are_missing_as_in_text(tmp_path):
     assert table.report.missing == {"x": 2}
     with pytest.warns(UserWarning, match="infinite values were read as missing in 'x'"):
         np.testing.assert_array_equal(tx.read_series(tmp_path / "a.parquet")["x"], table.frame["x"])
+
+
+def test_a_sheet_s_decimals_keep_their_digits_as_names_and_labels(tmp_path):
+    rows = [["size", 0.125, "0.1250"], [1.125, 1.234, 1], [1.125, 987, 2], [2.5, 3, 4]]
+    table = read_table(workbook(tmp_path / "a.xlsx", Data=rows), header=1, where={"size": "1.125"})
+    assert table.frame.to_dict("list") == {"size": ["1.125"] * 2, "0.125": [1.234, 987], "0.1250": [1, 2]}
+
+
+def test_a_formula_without_a_saved_result_is_missing(tmp_path):
+    table = read_table(workbook(tmp_path / "a.xlsx", Data=[["x", "y"], [1, 2], [3, "=A3+1"], [5, 6]]))
+    assert table.report.missing == {"y": 1}

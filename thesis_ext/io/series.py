@@ -44,7 +44,7 @@ def load_series(path: StrPath, **options: Unpack[SeriesOptions]) -> tuple[pd.Dat
 def _read(path: StrPath, options: SeriesOptions) -> tuple[pd.DataFrame, Report]:
     check_options(options, SeriesOptions)
     with naming_file(path):
-        cells, report = read_cells(path, options, keep_empty_rows=False)
+        cells, report, decimals = read_cells(path, options, keep_empty_rows=False)
         named, ignored, keys = (
             find_columns(cells.columns, as_list(options.get(key))) for key in ("time", "ignore", "series")
         )
@@ -56,7 +56,7 @@ def _read(path: StrPath, options: SeriesOptions) -> tuple[pd.DataFrame, Report]:
         times = read_time(cells[names], options, report.notes).rename(names[0] if len(names) == 1 else "time")
         _refuse_swapped_dates(times, cells[names[0]])
         report.left_out |= dict.fromkeys(names, "it is the time") | dict.fromkeys(keys, "it names the series")
-        numbers = read_numbers(cells, report, options, is_series=True)
+        numbers = read_numbers(cells, report, options, is_series=True, decimals=decimals)
         report.left_out = {name: why for name, why in report.left_out.items() if name not in names}
         if numbers.empty:
             raise ValueError(f"it has no column of numbers beside the time{report.why_left_out()}")

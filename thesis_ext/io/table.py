@@ -45,8 +45,8 @@ def read_cells_and_numbers(path: StrPath, options: TableOptions) -> tuple[pd.Dat
     """Every cell as the file has it, and the measurements as numbers."""
     check_options(options, TableOptions)
     with naming_file(path):
-        cells, report = read_cells(path, options, keep_empty_rows=True)
-        numbers = read_numbers(cells, report, options, is_series=False)
+        cells, report, decimals = read_cells(path, options, keep_empty_rows=True)
+        numbers = read_numbers(cells, report, options, is_series=False, decimals=decimals)
     cells.index = numbers.index = pd.RangeIndex(len(cells))
     return cells, numbers, report
 

@@ -23,17 +23,19 @@ from thesis_ext.io.report import Report
 _SAMPLE_LINES, _SAMPLE_BYTES = 400, 4 << 20
 
 
-def read_cells(path: StrPath, options: TableOptions, keep_empty_rows: bool) -> tuple[pd.DataFrame, Report]:
+def read_cells(path: StrPath, options: TableOptions, keep_empty_rows: bool) -> tuple[pd.DataFrame, Report, set[str]]:
     """Read the table in a file, without the titles, units, remarks and totals around it.
 
     With `keep_empty_rows`, a row of empty cells within a table of nothing but numbers is a row of missing values.
+    The set holds the cells that a workbook stores as numbers with three decimals, for `read_numbers`.
     """
     path = Path(path).expanduser()
     report = Report(path.name)
+    decimals: set[str] = set()
     if path.suffix.lower() in (".parquet", ".pq"):
         cells, report.header_line = sources.read_parquet(path), 1
     elif path.suffix.lower() in (".xlsx", ".xlsm"):
-        text, report.sheet = sources.read_workbook(path, options.get("sheet"), options.get("decimal") or ".")
+        text, report.sheet, decimals = sources.read_workbook(path, options.get("sheet"), options.get("decimal") or ".")
         cells = _find_table(text, ",", options, keep_empty_rows, report)
     else:
         text, report.encoding = sources.read_text(path, options.get("encoding"))
@@ -46,7 +48,7 @@ def read_cells(path: StrPath, options: TableOptions, keep_empty_rows: bool) -> t
     if cells.empty:
         raise ValueError("it has no rows of data")
     report.rows = len(cells)
-    return cells, report
+    return cells, report, decimals
 
 
 def _sample(text: bytes, header_line: int) -> list[str]:

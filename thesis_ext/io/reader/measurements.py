@@ -1,7 +1,7 @@
 """Choosing the columns that hold measurements, and reading them as numbers: one rule for files and DataFrames."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
@@ -20,11 +20,16 @@ _ZERO_PADDED = re.compile(r"\s*0\d+\s*")
 _COUNTER = re.compile(r"nr|num|number|index|idx|row|row number|record|instant|(?:.* )?no")
 
 
-def read_numbers(cells: pd.DataFrame, report: Report, options: TableOptions, is_series: bool) -> pd.DataFrame:
+def read_numbers(
+    cells: pd.DataFrame, report: Report, options: TableOptions, is_series: bool, decimals: Collection[str] = ()
+) -> pd.DataFrame:
     """The measurements as float64. The report learns what was read as missing, and why each other column is left out.
 
     In a series, a column of True and False is an input, such as a holiday. Elsewhere it is a label, as is 007.
+    `decimals` are cells such as 1.234 whose mark is known to be a decimal mark.
     """
+    if decimals:  # With a fourth decimal, they cannot be taken for thousands.
+        cells = cells.apply(lambda column: column.mask(column.isin(decimals), column + "0"))
     markers = markers_by_column(options.get("missing"), list(cells.columns))
     columns = _measurements(cells, report, options, markers, is_series)
     marks = _decimal_marks(cells, columns, report, options.get("decimal"))

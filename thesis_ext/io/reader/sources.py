@@ -73,8 +73,11 @@ def _read_bytes(path: Path) -> bytes:
     return data.getvalue()
 
 
-def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, str]:
-    """The sheet named, or else the only one with a table, as CSV with this decimal mark; and the sheet's name."""
+def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, str, set[str]]:
+    """The sheet named, or else the only one with a table, as CSV with this decimal mark; and the sheet's name.
+
+    Last come its numbers with three decimals, such as 1.234, which as text could be taken for thousands.
+    """
     try:
         with ZipFile(path) as archive:
             check_limit(sum(entry.file_size for entry in archive.infolist()), MAX_BYTES, "bytes")
@@ -86,10 +89,17 @@ def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, s
         raise ValueError(f"it has the sheets {listing(tables)}; choose one, as with {option('sheet', tables[0])}")
     sheet = find_column(sheets, tables[0] if sheet is None else sheet, what="sheet")
 
-    def spell(cell: object) -> object:  # With a fourth decimal, 1.234 cannot be taken for thousands.
-        return re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell)).replace(".", decimal) if isinstance(cell, float) else cell
+    decimals: set[str] = set()
 
-    return sheets[sheet].map(spell).to_csv(header=False, index=False, lineterminator="\n").encode(), sheet
+    def spell(cell: object) -> object:
+        if not isinstance(cell, float):
+            return cell
+        text = str(cell).replace(".", decimal)
+        if text[-4:-3] == decimal:
+            decimals.add(text)
+        return text
+
+    return sheets[sheet].map(spell).to_csv(header=False, index=False, lineterminator="\n").encode(), sheet, decimals
 
 
 def _holds_table(cells: pd.DataFrame) -> bool:
