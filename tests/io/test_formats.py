@@ -111,3 +111,31 @@ def test_parquet_with_a_damaged_page_or_schema_is_refused_by_name(tmp_path):
     parquet.write_table(table.replace_schema_metadata({"pandas": schema}), path)
     with pytest.raises(ValueError, match=r"a\.parquet.*damaged"):
         read_table(path)
+
+
+@pytest.mark.parametrize("index", [[1990, 1991, 1993, 1997], range(1990, 1994), [2, 0, 3, 1], range(4), [1, 2, 3, 4]])
+def test_an_unnamed_parquet_index_is_kept_unless_it_counts_the_rows(tmp_path, index):
+    pd.DataFrame({"y": [1.5, 2, 4, 3]}, index).to_parquet(tmp_path / "a.parquet")
+    table = read_table(tmp_path / "a.parquet")
+    kept = {} if index[0] in (0, 1) else {"Unnamed: 0": list(index)}
+    assert (table.frame.to_dict("list"), table.numeric) == ({**kept, "y": [1.5, 2, 4, 3]}, ["y"])
+
+
+def test_infinities_in_parquet_are_missing_as_in_text(tmp_path):
+    pd.DataFrame({"day": DAYS, "x": [np.inf, 2.5, -np.inf]}).to_parquet(tmp_path / "a.parquet")
+    table = read_table(tmp_path / "a.parquet")
+    np.testing.assert_array_equal(table.frame["x"], [np.nan, 2.5, np.nan])
+    assert table.report.missing == {"x": 2}
+    with pytest.warns(UserWarning, match="infinite values were read as missing in 'x'"):
+        np.testing.assert_array_equal(tx.read_series(tmp_path / "a.parquet")["x"], table.frame["x"])
+
+
+def test_a_sheet_s_decimals_keep_their_digits_as_names_and_labels(tmp_path):
+    rows = [["size", 0.125, "0.1250"], [1.125, 1.234, 1], [1.125, 987, 2], [2.5, 3, 4]]
+    table = read_table(workbook(tmp_path / "a.xlsx", Data=rows), header=1, where={"size": "1.125"})
+    assert table.frame.to_dict("list") == {"size": ["1.125"] * 2, "0.125": [1.234, 987], "0.1250": [1, 2]}
+
+
+def test_a_formula_without_a_saved_result_is_missing(tmp_path):
+    table = read_table(workbook(tmp_path / "a.xlsx", Data=[["x", "y"], [1, 2], [3, "=A3+1"], [5, 6]]))
+    assert table.report.missing == {"y": 1}

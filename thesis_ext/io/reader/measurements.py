@@ -1,7 +1,7 @@
 """Choosing the columns that hold measurements, and reading them as numbers: one rule for files and DataFrames."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
@@ -20,15 +20,25 @@ _ZERO_PADDED = re.compile(r"\s*0\d+\s*")
 _COUNTER = re.compile(r"nr|num|number|index|idx|row|row number|record|instant|(?:.* )?no")
 
 
-def read_numbers(cells: pd.DataFrame, report: Report, options: TableOptions, is_series: bool) -> pd.DataFrame:
+def read_numbers(
+    cells: pd.DataFrame, report: Report, options: TableOptions, is_series: bool, decimals: Collection[str] = ()
+) -> pd.DataFrame:
     """The measurements as float64. The report learns what was read as missing, and why each other column is left out.
 
     In a series, a column of True and False is an input, such as a holiday. Elsewhere it is a label, as is 007.
+    `decimals` are cells such as 1.234 whose mark is known to be a decimal mark.
     """
+    if decimals:  # With a fourth decimal, they cannot be taken for thousands.
+        cells = cells.apply(lambda column: column.mask(column.isin(decimals), column + "0"))
     markers = markers_by_column(options.get("missing"), list(cells.columns))
     columns = _measurements(cells, report, options, markers, is_series)
     marks = _decimal_marks(cells, columns, report, options.get("decimal"))
     numbers = {name: column.values(marks.get(name, ".")) for name, column in columns.items()}
+    infinite = [name for name, column in columns.items() if any("inf" in s.lower() for s in column.shapes)]
+    for name, values in numbers.items():
+        if report.file and (is_infinite := np.isinf(values)).any():  # A DataFrame's are left for the model to judge.
+            values[is_infinite] = np.nan
+            infinite.append(name)
     _blank(numbers, markers, report.notes, "as asked")
     found = find_sentinels(numbers, options.get("keep"), report.warnings)
     _blank(numbers, found, report.warnings, "being a sentinel; if it is data, name it with keep= (--keep)")
@@ -36,7 +46,7 @@ def read_numbers(cells: pd.DataFrame, report: Report, options: TableOptions, is_
     report.missing = {name: count for name, values in numbers.items() if (count := int(np.isnan(values).sum()))}
     report.columns = list(numbers)
     report.notes += [f"{name!r} is in {column.units[0]}" for name, column in columns.items() if column.units]
-    if infinite := [name for name, column in columns.items() if any("inf" in s.lower() for s in column.shapes)]:
+    if infinite:
         report.warnings.append(f"infinite values were read as missing in {listing(infinite)}")
     return pd.DataFrame(numbers, cells.index, copy=False)
 

@@ -73,8 +73,11 @@ def _read_bytes(path: Path) -> bytes:
     return data.getvalue()
 
 
-def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, str]:
-    """The sheet named, or else the only one with a table, as CSV with this decimal mark; and the sheet's name."""
+def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, str, set[str]]:
+    """The sheet named, or else the only one with a table, as CSV with this decimal mark; and the sheet's name.
+
+    Last come its numbers with three decimals, such as 1.234, which as text could be taken for thousands.
+    """
     try:
         with ZipFile(path) as archive:
             check_limit(sum(entry.file_size for entry in archive.infolist()), MAX_BYTES, "bytes")
@@ -86,10 +89,17 @@ def read_workbook(path: Path, sheet: str | None, decimal: str) -> tuple[bytes, s
         raise ValueError(f"it has the sheets {listing(tables)}; choose one, as with {option('sheet', tables[0])}")
     sheet = find_column(sheets, tables[0] if sheet is None else sheet, what="sheet")
 
-    def spell(cell: object) -> object:  # With a fourth decimal, 1.234 cannot be taken for thousands.
-        return re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell)).replace(".", decimal) if isinstance(cell, float) else cell
+    decimals: set[str] = set()
 
-    return sheets[sheet].map(spell).to_csv(header=False, index=False, lineterminator="\n").encode(), sheet
+    def spell(cell: object) -> object:
+        if not isinstance(cell, float):
+            return cell
+        text = str(cell).replace(".", decimal)
+        if text[-4:-3] == decimal:
+            decimals.add(text)
+        return text
+
+    return sheets[sheet].map(spell).to_csv(header=False, index=False, lineterminator="\n").encode(), sheet, decimals
 
 
 def _holds_table(cells: pd.DataFrame) -> bool:
@@ -99,7 +109,7 @@ def _holds_table(cells: pd.DataFrame) -> bool:
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
-    """The file's columns, after those of its index unless that only numbers the rows."""
+    """The file's columns, after those of its index unless that only counts the rows from 0 or 1."""
     try:
         metadata = parquet.read_metadata(path)
         check_limit(metadata.num_columns, MAX_COLUMNS, "columns")
@@ -113,9 +123,11 @@ def read_parquet(path: Path) -> pd.DataFrame:
         raise ValueError(f"it is not a Parquet file, or is damaged ({error})") from None
     if frame.columns.nlevels > 1:
         frame.columns = pd.Index([" ".join(map(str, levels)).strip() for levels in frame.columns])
-    frame = frame.reset_index(
-        drop=frame.index.name is None and frame.index.dtype.kind == "i", allow_duplicates=True
-    ).rename(columns=str)
+    is_bare = frame.index.name is None and frame.index.dtype.kind in "iu"
+    is_count = is_bare and any(frame.index.equals(pd.RangeIndex(first, first + len(frame))) for first in (0, 1))
+    if is_bare and "Unnamed: 0" not in frame:  # As in a CSV file, where that name marks identifiers.
+        frame = frame.rename_axis("Unnamed: 0")
+    frame = frame.reset_index(drop=is_count, allow_duplicates=True).rename(columns=str)
     if not frame.columns.is_unique:
         raise ValueError(f"several columns are called {listing(frame.columns[frame.columns.duplicated()])}")
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
