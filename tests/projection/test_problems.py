@@ -150,12 +150,15 @@ def test_every_gradient_agrees_with_finite_differences(parts):
         torch.autograd.grad(total, list(inputs.values()), retain_graph=True, materialize_grads=True)
         for total in summary(result)
     ]
+    starts = result.latents.detach()[:, None]
+    if case.has("l1"):  # One start may stall at a kink, 1e-6 short of the minimum: too far for a difference.
+        starts = starts + 1e-4 * normal(ROWS, 6, DIM, dtype=torch.float64)
     for index, (name, tensor) in enumerate(inputs.items()):
         direction, sides = normal(*tensor.shape, seed=index, dtype=torch.float64), []
         for move in (step, -2 * step, step):
             tensor.data += move * direction
             with torch.no_grad():
-                sides.append(summary(case.solve(result.latents)))
+                sides.append(summary(case.solve(starts)))
         slopes = torch.stack([(gradients[index] * direction).sum() for gradients in exact])
         assert_close(slopes, (sides[0] - sides[1]) / (2 * step), atol=tolerance, rtol=tolerance, msg=name)
 
