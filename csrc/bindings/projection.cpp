@@ -35,9 +35,10 @@ void bind_launch(py::module_& m, const char* name, int64_t (*kernel)(const Param
 }  // namespace
 
 void bind_projection(py::module_& m) {
-  bind_kernel(m, "packed_mlp_size", TX_DISPATCH(packed_mlp_size));
-  bind_kernel(m, "pack_mlp", TX_DISPATCH(pack_mlp));
-  bind_kernel(m, "quantize_mlp", TX_DISPATCH(quantize_mlp));
+  bind_planner(m, [](const Op& op) { return cpu::buffer_size(op); });
+  bind_kernel(m, "packed_program_size", TX_DISPATCH(packed_program_size));
+  bind_kernel(m, "pack_program", TX_DISPATCH(pack_program));
+  bind_kernel(m, "quantize_program", TX_DISPATCH(quantize_program));
   bind_launch(m, "decode", TX_DISPATCH(decode));
   bind_launch(m, "nearest", TX_DISPATCH(nearest));
   bind_launch(m, "search_adam", TX_DISPATCH(search_adam));

@@ -3,11 +3,11 @@
 
 #include <pybind11/stl.h>
 
-#include <tuple>
 #include <vector>
 
 #include "bindings/fields.h"
 #include "core/projection.h"
+#include "core/slots.h"
 
 namespace tx::bindings {
 
@@ -24,22 +24,21 @@ class ProjectionReader {
   }
 
  private:
-  void fill(Mlp& params) {
-    for (const auto& [in, out, kind, parameter, diagonal] :
-         fields["layers"].cast<std::vector<std::tuple<int, int, int, float, bool>>>()) {
-      layers_.push_back({in, out, static_cast<Activation>(kind), parameter, diagonal});
-    }
-    params.depth = static_cast<int>(layers_.size());
-    params.layers = layers_.data();
+  void fill(Program& params) {
+    const auto ops = fields["ops"].cast<py::bytes>();  // From `plan_program`. The fields keep them alive.
+    params.count = static_cast<int>(PyBytes_GET_SIZE(ops.ptr()) / sizeof(Op));
+    params.ops = reinterpret_cast<const Op*>(PyBytes_AS_STRING(ops.ptr()));
     TX_FIELD(packed), TX_FIELD(backward), TX_FIELD(quantized);
   }
 
+  void fill(Context& params) { TX_FIELD(contexts), TX_FIELD(context_stride); }
+
   void fill(PackParams& params) {
-    fill(params.mlp);
+    fill(params.program);
     for (const py::handle weight : fields["weights"]) read(weight, weights_.emplace_back());
     for (const py::handle bias : fields["biases"]) read(bias, biases_.emplace_back());
-    params.weights = weights_.data();
-    params.biases = biases_.data();
+    for (const py::handle blocks : fields["blocks"]) read(blocks, blocks_.emplace_back());
+    params.weights = weights_.data(), params.biases = biases_.data(), params.blocks = blocks_.data();
   }
 
   void fill(Loss& params) { TX_FIELD(kind), TX_FIELD(delta); }
@@ -56,7 +55,7 @@ class ProjectionReader {
   }
 
   void fill(DecodeParams& params) {
-    fill(params.mlp);
+    fill(params.program), fill(params.context);
     TX_FIELD(rows), TX_FIELD(latents), TX_FIELD(points);
     if (!fields.contains("targets")) return;
     fill(params.observed), fill(params.prior);
@@ -64,7 +63,7 @@ class ProjectionReader {
   }
 
   void fill(NearestParams& params) {
-    fill(params.mlp);
+    fill(params.program);
     TX_FIELD(rows), TX_FIELD(groups), TX_FIELD(queries), TX_FIELD(indices);
   }
 
@@ -94,7 +93,7 @@ class ProjectionReader {
 
   template <class Solver>
   void fill(SearchParams<Solver>& params) {
-    fill(params.mlp), fill(params.observed), fill(params.descent);
+    fill(params.program), fill(params.context), fill(params.observed), fill(params.descent);
     TX_FIELD(until), TX_FIELD(running);
   }
 
@@ -115,8 +114,8 @@ class ProjectionReader {
   }
 
   const py::dict& fields;
-  std::vector<Layer> layers_;
   std::vector<const float*> weights_, biases_;
+  std::vector<const int32_t*> blocks_;
 };
 
 // Binds `kernel(params, extra...)` as `name(fields, extra...)`, which runs without the GIL.
@@ -127,6 +126,23 @@ void bind_kernel(py::module_& m, const char* name, Result (*kernel)(const Params
     const Params params = reader.get<Params>();
     const py::gil_scoped_release unlocked;
     return kernel(params, extra...);
+  });
+}
+
+// Binds `plan_program(ops, backward)`, which takes a dict of each Op's fields, and gives the Ops with their slots as
+// bytes, and the length of a job's record.
+template <class Size>
+void bind_planner(py::module_& m, Size size_of) {
+  m.def("plan_program", [size_of](const py::list& descriptions, bool backward) {
+    std::vector<Op> ops;
+    for (const py::handle fields : descriptions) {
+      Op& params = ops.emplace_back();
+      TX_FIELD(kind), TX_FIELD(sites), TX_FIELD(width), TX_FIELD(input), TX_FIELD(factor), TX_FIELD(addend);
+      TX_FIELD(activation), TX_FIELD(parameter);
+      TX_FIELD(source), TX_FIELD(target), TX_FIELD(count), TX_FIELD(entries), TX_FIELD(epsilon);
+    }
+    const int64_t record = plan_slots(ops, backward, size_of);
+    return py::make_tuple(py::bytes(reinterpret_cast<const char*>(ops.data()), ops.size() * sizeof(Op)), record);
   });
 }
 

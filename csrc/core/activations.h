@@ -5,8 +5,19 @@
 
 namespace tx {
 
-// The values are those of `Activation` in thesis_ext/_ops/mlp.py.
-enum class Activation : int32_t { kIdentity, kLeakyRelu, kSigmoid, kTanh, kSilu, kGelu, kGeluTanh, kElu, kSoftplus };
+// The values are those of `Activation` in thesis_ext/_ops/program.py.
+enum class Activation : int32_t {
+  kIdentity,
+  kLeakyRelu,
+  kSigmoid,
+  kTanh,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kElu,
+  kSoftplus,
+  kSine
+};
 
 template <class V>
 struct Activated {
@@ -53,8 +64,12 @@ TX_INLINE Activated<V> activate(V x, [[maybe_unused]] float parameter) {
   } else if constexpr (kKind == Activation::kElu) {
     const V below = parameter * M::expm1(lesser(x, zero));
     return {x > zero ? x : below, x > zero ? one : below + parameter};
-  } else {
+  } else if constexpr (kKind == Activation::kSoftplus) {
     return {softplus(parameter * x) / parameter, sigmoid(parameter * x)};
+  } else {
+    Activated<V> wave;
+    M::sincos(x, wave.value, wave.slope);
+    return wave;
   }
 }
 
@@ -88,6 +103,8 @@ TX_INLINE void with_activation(Activation kind, Body&& body) {
       return body(ActivationTag<Activation::kElu>{});
     case Activation::kSoftplus:
       return body(ActivationTag<Activation::kSoftplus>{});
+    case Activation::kSine:
+      return body(ActivationTag<Activation::kSine>{});
   }
 }
 

@@ -5,7 +5,7 @@
 
 namespace tx {
 
-// The values are those of `LossKind` in thesis_ext/_ops/mlp.py.
+// The values are those of `LossKind` in thesis_ext/_ops/decode.py.
 enum class LossKind : int32_t { kL2, kL1, kHuber };
 
 struct Loss {

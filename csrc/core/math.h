@@ -29,6 +29,7 @@ struct Math<float> {
   static TX_INLINE float log1p(float x) { return ::log1pf(x); }
   static TX_INLINE float erfc(float x) { return ::erfcf(x); }
   static TX_INLINE float tanh(float x) { return ::tanhf(x); }
+  static TX_INLINE void sincos(float x, float& sine, float& cosine) { sine = ::sinf(x), cosine = ::cosf(x); }
 };
 
 template <>

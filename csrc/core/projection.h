@@ -1,38 +1,26 @@
 // Parameters of the projection's operations, for every device. Arrays are contiguous and row-major.
 #pragma once
 
-#include "core/activations.h"
 #include "core/adam.h"
 #include "core/descent.h"
 #include "core/loss.h"
+#include "core/program.h"
 #include "core/quasi_newton.h"
 
 namespace tx {
 
-struct Layer {
-  int inputs, outputs;
-  Activation activation;
-  float parameter;
-  bool diagonal;  // Whether its weights are one number for each unit, and not a matrix.
-};
-
-struct Mlp {
-  int depth;
-  const Layer* layers;  // [depth], in host memory.
-  float* packed;        // The weights and biases, in the layout of the device's `pack_mlp`.
-  bool backward;        // Whether `packed` also holds what a backward pass needs.
-  void* quantized;      // Large matrices in 16-bit integers, which the CPU then uses in place of `packed`'s; or null.
-};
-
 struct PackParams {
-  Mlp mlp;
-  const float* const* weights;  // [depth], in host memory, of [outputs, inputs], or [outputs] if diagonal
-  const float* const* biases;   // [depth], in host memory, of [outputs]
+  Program program;
+  // [count] each, in host memory, of arrays that are null where an operation has none.
+  const float* const* weights;
+  const float* const* biases;
+  const int32_t* const* blocks;  // [2, entries]: for each term of a kSparse, the block that it adds to, and its source.
 };
 
 // points = f(latents), and how well they fit if there are targets.
 struct DecodeParams {
-  Mlp mlp;
+  Program program;
+  Context context;
   Observations observed;  // Its targets may be null.
   Prior<float> prior;
   int64_t rows;
@@ -44,7 +32,7 @@ struct DecodeParams {
 
 // The smallest of f(query) in each of `groups` equal runs of outputs: the search for the nearest anchors.
 struct NearestParams {
-  Mlp mlp;  // Its last layer has no activation.
+  Program program;  // Of one site. It ends in a bare kDense on the value before it.
   int64_t rows;
   int groups;
   const float* queries;  // [rows, inputs]
@@ -54,7 +42,8 @@ struct NearestParams {
 // Advances every running job of a descent until it stops, or pauses at `until` evaluations.
 template <class Solver>
 struct SearchParams {
-  Mlp mlp;
+  Program program;
+  Context context;
   Observations observed;
   Descent<float, Solver> descent;
   int until;

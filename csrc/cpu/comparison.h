@@ -33,13 +33,6 @@ class Comparison {
   }
 
  private:
-  template <class Body>
-  static TX_INLINE void in_vectors(int count, Body body) {
-    int j = 0;
-    for (; j + kLanes <= count; j += kLanes) body(j, kLanes);
-    if (j < count) body(j, count - j);
-  }
-
   // A vector's worth of the matrix's rows goes forward and then backward, so that it is read from memory only once.
   template <class Add>
   TX_INLINE void through_operator(const float* matrix, float* outputs, Add add) const {

@@ -38,6 +38,20 @@ TX_INLINE void for_each_panel(int width, Body body) {
   }
 }
 
+// The columns of one of `parts` runs of whole panels. A run is laid out as a packed matrix of its own width would be.
+struct Columns {
+  int first, count;
+};
+
+TX_INLINE Columns panel_run(int width, int part, int parts) {
+  const int vecs = ceil_div(width, kLanes), panels = ceil_div(vecs, kTileVecs);
+  const auto start = [&](int64_t n) {
+    const int panel = static_cast<int>(panels * n / parts);
+    return lesser(width, kLanes * (panel * (vecs / panels) + lesser(panel, vecs % panels)));
+  };
+  return {start(part), start(part + 1) - start(part)};
+}
+
 // Writes the transpose of a rows x columns matrix.
 void transpose(const float* from, int64_t from_stride, int rows, int columns, float* to, int64_t to_stride);
 

@@ -15,16 +15,19 @@ struct Launch {
   Interrupt* interrupt = nullptr;
 };
 
-template <Isa>
-int64_t packed_mlp_size(const Mlp& mlp);  // In floats.
+// The floats that one of an operation's buffers takes for each job, on any instruction set.
+TX_INLINE int64_t buffer_size(const Op& op) { return int64_t{op.sites} * round_up(op.width, 16); }
 
 template <Isa>
-void pack_mlp(const PackParams& params, int threads);
+int64_t packed_program_size(const Program& program);  // In floats.
 
-// Returns the bytes that `mlp.quantized` needs, 0 if no layer gains from it, and fills it from `mlp.packed` if not
-// null.
 template <Isa>
-int64_t quantize_mlp(const Mlp& mlp);
+void pack_program(const PackParams& params, int threads);
+
+// Returns the bytes that `program.quantized` needs, 0 if no matrix gains from it, and fills it from `program.packed` if
+// not null.
+template <Isa>
+int64_t quantize_program(const Program& program);
 
 template <Isa>
 int64_t decode(const DecodeParams& params, Launch launch);

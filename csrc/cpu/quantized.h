@@ -29,10 +29,14 @@ TX_INLINE QuantizedMatrix take_quantized(Arena& arena, int depth, int width) {
 
 void quantize(PackedMatrix from, QuantizedMatrix to);
 
-// c = bias + a b, where `bias` may be null. Rows of a hold padded(b.depth) floats, and are overwritten.
-void multiply(int rows, float* a, const QuantizedMatrix& b, const float* bias, float* c);
+// The twin of the product in gemm.h, for at most kRowsAtOnce rows of padded(b.depth) floats, which it converts into
+// `words`, [rows, padded(b.depth) / 2].
+constexpr int kRowsAtOnce = 48;
 
-// The twins of the products in gemm.h. They convert their operands on the stack, which limits their sizes.
+void multiply_rows(int rows, const float* a, int64_t a_stride, int32_t* words, const QuantizedMatrix& b,
+                   const float* start, int64_t start_stride, float* c, int64_t c_stride);
+
+// The twins for any number of rows. They convert their operands on the stack, which limits their sizes.
 constexpr int kMaxQuantizedDepth = 256, kMaxTransposedDepth = 144, kMaxTransposedRows = 192;
 
 void multiply(int rows, const float* a, int64_t a_stride, const QuantizedMatrix& b, const float* start,

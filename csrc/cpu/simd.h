@@ -89,6 +89,14 @@ TX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// Calls `body(first, used)` for each vector of `count` floats. All but the last are known to be whole.
+template <class Body>
+TX_INLINE void in_vectors(int count, Body body) {
+  int j = 0;
+  for (; j + kLanes <= count; j += kLanes) body(j, kLanes);
+  if (j < count) body(j, count - j);
+}
+
 TX_INLINE void copy(float* to, const float* from, int64_t count) { __builtin_memcpy(to, from, count * sizeof(float)); }
 
 TX_INLINE void fill(float* to, float value, int64_t count) {
@@ -121,6 +129,10 @@ TX_INLINE float reduce(Vec v, Combine combine) {
 
 TX_INLINE float sum(Vec v) {
   return reduce(v, [](auto a, auto b) { return a + b; });
+}
+
+TX_INLINE float greatest(Vec v) {
+  return reduce(v, [](auto a, auto b) { return greater(a, b); });
 }
 
 TX_INLINE float least(Vec v) {
@@ -223,6 +235,20 @@ struct Math<cpu::Vec> {
   static TX_INLINE Vec tanh(Vec x) {
     const Vec e = expm1(2.0f * lesser(x, splat(10.0f)));
     return e / (e + 2.0f);
+  }
+
+  // With x = n pi + r, both are those of r, negated if n is odd. The error is under 2e-7, or what rounding x makes.
+  static TX_INLINE void sincos(Vec x, Vec& sine, Vec& cosine) {
+    constexpr float kWhole = 12582912.0f;
+    const Vec shifted = x * 0.318309886f + kWhole, n = shifted - kWhole;
+    // Pi in three parts. Past 10^7, where n is not whole, r is held to where the polynomials are bounded.
+    const Vec rest = ((x - n * 3.140625f) - n * 9.67502594e-4f) - n * 1.50995799e-7f;
+    const Vec r = clamp(rest, splat(-1.6f), splat(1.6f)), q = r * r;
+    const Vec odd = r + r * q * (-0.166666597f + q * (8.33307858e-3f + q * (-1.98106907e-4f + q * 2.60831598e-6f)));
+    const Vec even =
+        1.0f + q * (-0.5f + q * (4.16666418e-2f + q * (-1.38883968e-3f + q * (2.47609014e-5f - q * 2.60514950e-7f))));
+    const BitVec sign = (BitVec)shifted << 31;
+    sine = (Vec)((BitVec)odd ^ sign), cosine = (Vec)((BitVec)even ^ sign);
   }
 
  private:

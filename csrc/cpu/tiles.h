@@ -13,7 +13,7 @@ inline namespace TX_ISA {
 //
 // With kShortLast, a row's last vector goes through begin_last, add_last and end_last, on half a vector.
 template <class Word>
-struct Operands {
+struct PanelOperands {
   static constexpr bool kShortLast = false;
 
   int depth;

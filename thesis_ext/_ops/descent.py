@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops.mlp import Mlp, Observations, Prior
+from thesis_ext._ops.decode import Observations, Prior
 from thesis_ext._ops.native import address, checked, native
+from thesis_ext._ops.program import Packed
 
 RUNNING = -1  # The status of a job that has not stopped.
 CLOSE_FIT = 0.1  # See csrc/core/quasi_newton.h.
@@ -98,16 +99,16 @@ class Descent:
         }
         self._run(_BEGIN, rows * count)
 
-    def search(self, mlp: Mlp, observed: Observations, until: int = NO_PAUSE) -> None:
+    def search(self, program: Packed, observed: Observations, until: int = NO_PAUSE) -> None:
         """Run every job on a fused decoder until it stops, or pauses at `until` evaluations."""
         method, fields = self.method, self._fields
-        if not mlp.backward or mlp.inputs != method.dim or method.dtype != torch.float32:
-            raise ValueError(f"expected a float32 MLP of {method.dim} inputs, packed with its backward pass")
-        if observed is not self._observed or mlp.outputs != fields["outputs"]:
-            fields.update(observed.fields(self.rows, mlp), outputs=mlp.outputs)
+        if not program.backward or program.inputs != method.dim or method.dtype != torch.float32:
+            raise ValueError(f"expected a float32 program of {method.dim} inputs, packed with its backward pass")
+        if observed is not self._observed or program.outputs != fields["outputs"]:
+            fields.update(observed.fields(self.rows, program), outputs=program.outputs)
             self._observed = observed
-        precision = _FLOAT32_PRECISION if mlp.quantized is None else _QUANTIZED_PRECISION
-        mlp.launch(method.search_kernel, {**fields, **mlp.fields, "until": until, "precision": precision})
+        precision = _FLOAT32_PRECISION if program.quantized is None else _QUANTIZED_PRECISION
+        program.launch(method.search_kernel, {**fields, **program.fields, "until": until, "precision": precision})
 
     def running(self, until: int = NO_PAUSE) -> Tensor:
         """The jobs that have neither stopped nor paused."""

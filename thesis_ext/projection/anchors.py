@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops.mlp import Dense, pack_mlp
+from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.program import Dense, Kernel, chain, obstacle, pack
 from thesis_ext.projection.latent_space import Decode
 
 MAX_ANCHORS = 16384
@@ -31,13 +31,13 @@ def default_anchor_count(dim: int, outputs: int, weights: int | None) -> int:
 class LinearMap:
     """Linear layers, packed for `kernel` where it can run, so that a row's result does not depend on its batch."""
 
-    def __init__(self, layers: list[Dense], kernel: mlp_ops.Kernel = "decode") -> None:
-        self.layers = layers
-        self.mlp = pack_mlp(layers, backward=False) if mlp_ops.obstacle(kernel, layers) is None else None
+    def __init__(self, layers: list[Dense], kernel: Kernel = "decode") -> None:
+        self.layers, program = layers, chain(layers)
+        self.packed = pack(program, backward=False) if obstacle(kernel, program) is None else None
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if self.mlp is not None:
-            return mlp_ops.decode(self.mlp, rows)
+        if self.packed is not None:
+            return kernels.decode(self.packed, rows)
         for layer in self.layers:
             rows = layer.multiply(rows) + layer.bias
         return rows
@@ -57,8 +57,8 @@ class AnchorSearch:
 
     def __call__(self, queries: Tensor) -> Tensor:
         """The starts, (rows, groups, dim)."""
-        if self.scores.mlp is not None:
-            return torch.embedding(self.latents, mlp_ops.nearest(self.scores.mlp, queries, self.groups))
+        if self.scores.packed is not None:
+            return torch.embedding(self.latents, kernels.nearest(self.scores.packed, queries, self.groups))
         size = len(self.latents) // self.groups
         offsets = size * torch.arange(self.groups, device=queries.device)
         blocks = queries.split(max(1, 8 * _BLOCK_CELLS // len(self.latents)))

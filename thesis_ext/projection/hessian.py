@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from thesis_ext._ops.mlp import Dense
-from thesis_ext.projection.program import ACTIVATIONS
+from thesis_ext._ops.program import Dense
+from thesis_ext.projection.interpreter import ACTIVATIONS
 
 DIRECT_LIMIT = 64  # Wider latents use conjugate gradients, and never form the Hessian.
 _BLOCK_CELLS = 2**19  # Tangents of this many cells stay in a CPU's cache.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thesis_ext._ops.mlp import Dense
+from thesis_ext._ops.program import Dense
 from thesis_ext.projection import hessian
 from thesis_ext.projection.decoder import Probe
 from thesis_ext.projection.losses import L2, CellLoss

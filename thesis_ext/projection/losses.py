@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from thesis_ext._ops.mlp import LossKind
+from thesis_ext._ops.decode import LossKind
 
 
 class CellLoss(ABC):

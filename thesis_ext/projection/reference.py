@@ -6,16 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from thesis_ext._ops.mlp import Dense
-from thesis_ext.projection.program import ACTIVATIONS
-
 Decoder = Callable[[Tensor], Tensor]
-
-
-def decode_reference(layers: Sequence[Dense], latents: Tensor) -> Tensor:
-    for layer in layers:
-        latents = ACTIVATIONS[layer.activation](layer.multiply(latents) + layer.bias, layer.parameter)
-    return latents
 
 
 def nearest_reference(

@@ -1,24 +1,24 @@
 #include "cpu/comparison.h"
-#include "cpu/mlp.h"
+#include "cpu/workers.h"
 
 namespace tx::cpu {
 namespace {
 
 class Decoder {
  public:
-  Decoder(const DecodeParams& params, int capacity, Arena& arena)
+  Decoder(const DecodeParams& params, Share share, Arena& arena)
       : p_(params),
-        capacity_(capacity),
-        inputs_(params.mlp.layers[0].inputs),
-        outputs_(params.mlp.layers[params.mlp.depth - 1].outputs),
-        tile_(params.mlp, params.mlp.depth, capacity, false, arena),
+        capacity_(share.capacity),
+        inputs_(params.program.inputs()),
+        outputs_(params.program.outputs()),
+        tile_(params.program, params.program.count, share, arena),
         compare_(params.observed, outputs_, arena) {}
 
   void run(Jobs jobs) {
     for (int64_t first; (first = jobs.take(capacity_)) < p_.rows && !jobs.are_cancelled();) {
       const int rows = static_cast<int>(lesser<int64_t>(capacity_, p_.rows - first));
-      for (int r = 0; r < rows; ++r) copy(tile_.input(r), p_.latents + (first + r) * inputs_, inputs_);
-      tile_.forward(rows);
+      for (int r = 0; r < rows; ++r) tile_.load(r, p_.latents + (first + r) * inputs_, p_.context.of_row(first + r));
+      tile_.forward(rows, false);
       for (int r = 0; r < rows; ++r) {
         copy(p_.points + (first + r) * outputs_, tile_.output(r), outputs_);
         if (p_.observed.targets) measure(first + r, tile_.output(r));
@@ -35,7 +35,7 @@ class Decoder {
 
   const DecodeParams& p_;
   int capacity_, inputs_, outputs_;
-  MlpTile tile_;
+  Tile tile_;
   Comparison compare_;
 };
 

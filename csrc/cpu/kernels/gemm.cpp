@@ -6,7 +6,7 @@ namespace tx::cpu {
 inline namespace TX_ISA {
 namespace {
 
-struct FloatPanel : Operands<float> {
+struct FloatPanel : PanelOperands<float> {
   const float* start;
   int64_t start_stride;
   float* c;

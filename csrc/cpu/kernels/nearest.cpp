@@ -1,34 +1,35 @@
-#include "cpu/mlp.h"
+#include "cpu/workers.h"
 
 namespace tx::cpu {
 namespace {
 
-// The scores are the MLP's last layer. They are made one panel at a time and reduced while still in the first-level
+// The scores are the program's last value. They are made one panel at a time and reduced while still in the first-level
 // cache; each lane keeps its own minimum until the group ends.
 class Searcher {
  public:
-  Searcher(const NearestParams& params, int capacity, Arena& arena)
+  Searcher(const NearestParams& params, Share share, Arena& arena)
       : p_(params),
-        last_(params.mlp.layers[params.mlp.depth - 1]),
-        capacity_(capacity),
-        tile_(params.mlp, params.mlp.depth - 1, capacity, false, arena),
-        scores_(arena.take(capacity * kSpan)),
-        best_(arena.take<Best>(int64_t{capacity} * params.groups)) {
-    Arena weights(p_.mlp.packed);
-    for (int l = 0; l < p_.mlp.depth; ++l) table_ = take_layer(weights, p_.mlp, p_.mlp.layers[l]);
+        last_(params.program.ops[params.program.count - 1]),
+        depth_(params.program.ops[last_.input].width),
+        capacity_(share.capacity),
+        tile_(params.program, params.program.count - 1, share, arena),
+        scores_(arena.take(capacity_ * kSpan)),
+        best_(arena.take<Best>(int64_t{capacity_} * params.groups)) {
+    Arena weights(p_.program.packed);
+    for (int i = 0; i < p_.program.count; ++i) table_ = take_weights(weights, p_.program, p_.program.ops[i]);
     for (int lane = 0; lane < kLanes; ++lane) lanes_[lane] = lane;
   }
 
   void run(Jobs jobs) {
-    const int inputs = p_.mlp.layers[0].inputs, size = last_.outputs / p_.groups;
+    const int inputs = p_.program.inputs(), size = last_.width / p_.groups;
     for (int64_t first; (first = jobs.take(capacity_)) < p_.rows && !jobs.are_cancelled();) {
       const int rows = static_cast<int>(lesser<int64_t>(capacity_, p_.rows - first));
-      for (int r = 0; r < rows; ++r) copy(tile_.input(r), p_.queries + (first + r) * inputs, inputs);
-      tile_.forward(rows);
+      for (int r = 0; r < rows; ++r) tile_.load(r, p_.queries + (first + r) * inputs, nullptr);
+      tile_.forward(rows, false);
       for (int i = 0; i < rows * p_.groups; ++i) best_[i] = {splat(kInfinity), IntVec{} + i % p_.groups * size};
-      for_each_panel(last_.outputs, [&](int column, int vecs) {
-        const PackedMatrix panel{table_.forward + int64_t{column} * last_.inputs, last_.inputs, vecs * kLanes};
-        multiply(rows, tile_.output(0), padded(last_.inputs), panel, table_.bias + column, 0, scores_, kSpan);
+      for_each_panel(last_.width, [&](int column, int vecs) {
+        const PackedMatrix panel{table_.forward + int64_t{column} * depth_, depth_, vecs * kLanes};
+        multiply(rows, tile_.output(0), padded(depth_), panel, table_.bias + column, 0, scores_, kSpan);
         for (int group = column / size; group < p_.groups && group * size < column + panel.width; ++group) {
           update(rows, group, column, vecs, group * size, (group + 1) * size);
         }
@@ -67,10 +68,10 @@ class Searcher {
 
   IntVec lanes_{};
   const NearestParams& p_;
-  const Layer& last_;
-  int capacity_;
-  MlpTile tile_;
-  PackedLayer table_{};
+  const Op& last_;
+  int depth_, capacity_;
+  Tile tile_;
+  Weights table_{};
   float* scores_;
   Best* best_;  // [capacity, groups]
 };

@@ -33,10 +33,8 @@ TX_INLINE float sum_of_squares(const float* row, int depth) {
   return sum(even + odd);
 }
 
-// For at most kRowsAtOnce rows, which may be converted in place. Numbers past `depth` are arbitrary: each meets a zero
-// of the other matrix, or is not read.
-constexpr int kRowsAtOnce = 48;
-
+// For at most kRowsAtOnce rows. Numbers past `depth` are arbitrary: each meets a zero of the other matrix, or is not
+// read.
 TX_INLINE void quantize_rows(int rows, int depth, const float* from, int64_t from_stride, int32_t* to,
                              int64_t to_stride, float* units) {
   alignas(64) float scales[kRowsAtOnce];
@@ -81,7 +79,7 @@ void quantize_columns(int depth, int vecs, const float* from, int64_t from_strid
   }
 }
 
-struct IntegerPanel : Operands<int32_t> {
+struct IntegerPanel : PanelOperands<int32_t> {
   const float *row_units, *column_units, *start;
   int64_t start_stride;
   float* c;
@@ -112,20 +110,6 @@ struct IntegerPanel : Operands<int32_t> {
   }
 };
 
-// For at most kRowsAtOnce rows of a, which are converted into `words`.
-void multiply_rows(int rows, const float* a, int64_t a_stride, int32_t* words, int64_t words_stride,
-                   const QuantizedMatrix& b, const float* start, int64_t start_stride, float* c, int64_t c_stride) {
-  alignas(64) float units[kRowsAtOnce];
-  quantize_rows(rows, b.depth, a, a_stride, words, words_stride, units);
-  const int pairs = ceil_div(b.depth, 2);
-  for_each_panel(b.width, [&](int column, int vecs) {
-    const Operands<int32_t> operands{pairs, words, words_stride, 1, b.words + int64_t{column} * pairs, vecs * kLanes};
-    multiply_panel(IntegerPanel{operands, units, b.units + column, start ? start + column : nullptr, start_stride,
-                                c + column, c_stride},
-                   rows, vecs);
-  });
-}
-
 }  // namespace
 
 bool has_fast_integers() {
@@ -138,7 +122,9 @@ bool has_fast_integers() {
 #endif
 }
 
-bool is_worth_quantizing(int depth, int width) { return has_fast_integers() && depth >= 64 && width >= 64; }
+bool is_worth_quantizing(int depth, int width) {
+  return has_fast_integers() && lesser(depth, width) >= 32 && int64_t{depth} * width >= 64 * 64;
+}
 
 void quantize(PackedMatrix from, QuantizedMatrix to) {
   for_each_panel(from.width, [&](int column, int vecs) {
@@ -147,20 +133,26 @@ void quantize(PackedMatrix from, QuantizedMatrix to) {
   });
 }
 
-void multiply(int rows, float* a, const QuantizedMatrix& b, const float* bias, float* c) {
-  const int64_t stride = padded(b.depth), c_stride = padded(b.width);
-  for (int row = 0; row < rows; row += kRowsAtOnce) {
-    float* first = a + row * stride;
-    multiply_rows(lesser(kRowsAtOnce, rows - row), first, stride, reinterpret_cast<int32_t*>(first), stride, b, bias, 0,
-                  c + row * c_stride, c_stride);
-  }
+void multiply_rows(int rows, const float* a, int64_t a_stride, int32_t* words, const QuantizedMatrix& b,
+                   const float* start, int64_t start_stride, float* c, int64_t c_stride) {
+  const int64_t words_stride = padded(b.depth) / 2;
+  alignas(64) float units[kRowsAtOnce];
+  quantize_rows(rows, b.depth, a, a_stride, words, words_stride, units);
+  const int pairs = ceil_div(b.depth, 2);
+  for_each_panel(b.width, [&](int column, int vecs) {
+    const PanelOperands<int32_t> operands{pairs,        words, words_stride, 1, b.words + int64_t{column} * pairs,
+                                          vecs * kLanes};
+    multiply_panel(IntegerPanel{operands, units, b.units + column, start ? start + column : nullptr, start_stride,
+                                c + column, c_stride},
+                   rows, vecs);
+  });
 }
 
 void multiply(int rows, const float* a, int64_t a_stride, const QuantizedMatrix& b, const float* start,
               int64_t start_stride, float* c, int64_t c_stride) {
   alignas(64) int32_t words[kRowsAtOnce * kMaxQuantizedDepth / 2];
   for (int row = 0; row < rows; row += kRowsAtOnce) {
-    multiply_rows(lesser(kRowsAtOnce, rows - row), a + row * a_stride, a_stride, words, padded(b.depth) / 2, b,
+    multiply_rows(lesser(kRowsAtOnce, rows - row), a + row * a_stride, a_stride, words, b,
                   start ? start + row * start_stride : nullptr, start_stride, c + row * c_stride, c_stride);
   }
 }
@@ -173,7 +165,7 @@ void add_quantized_transposed_product(int depth, int rows, int width, const floa
   quantize_columns(depth, ceil_div(rows, kLanes), a, a_stride, left, padded(rows), row_units);
   for_each_panel(width, [&](int column, int vecs) {
     quantize_columns(depth, vecs, b + column, b_stride, right, vecs * kLanes, column_units);
-    const Operands<int32_t> operands{ceil_div(depth, 2), left, 1, padded(rows), right, vecs * kLanes};
+    const PanelOperands<int32_t> operands{ceil_div(depth, 2), left, 1, padded(rows), right, vecs * kLanes};
     multiply_panel(IntegerPanel{operands, row_units, column_units, c + column, c_stride, c + column, c_stride}, rows,
                    vecs);
   });

@@ -1,5 +1,5 @@
 #include "cpu/comparison.h"
-#include "cpu/mlp.h"
+#include "cpu/workers.h"
 
 namespace tx::cpu {
 namespace {
@@ -25,12 +25,12 @@ struct VectorTeam : SoloTeam {
 template <class Solver>
 class TileSearch {
  public:
-  TileSearch(const SearchParams<Solver>& params, int capacity, Arena& arena)
+  TileSearch(const SearchParams<Solver>& params, Share share, Arena& arena)
       : p_(params),
-        capacity_(capacity),
-        tile_(params.mlp, params.mlp.depth, capacity, true, arena),
-        compare_(params.observed, params.mlp.layers[params.mlp.depth - 1].outputs, arena),
-        slots_(arena.take<Slot>(capacity)) {}
+        capacity_(share.capacity),
+        tile_(params.program, params.program.count, share, arena),
+        compare_(params.observed, params.program.outputs(), arena),
+        slots_(arena.take<Slot>(capacity_)) {}
 
   void run(Jobs jobs) {
     for (int live = 0, round = 1; (live = refill(live, jobs)) > 0; round = (round + 1) % 8) {
@@ -62,8 +62,8 @@ class TileSearch {
   }
 
   void evaluate(int live) {
-    for (int r = 0; r < live; ++r) copy(tile_.input(r), p_.descent.trial(slots_[r].state), p_.descent.dim());
-    tile_.forward(live);
+    for (int r = 0; r < live; ++r) tile_.load(r, p_.descent.trial(slots_[r].state), p_.context.of_row(slots_[r].row));
+    tile_.forward(live, true);
     for (int r = 0; r < live; ++r) {
       const RowLoss<float> loss = compare_(slots_[r].row, tile_.output(r));
       slots_[r].loss = {loss.value, loss.sensitivity};
@@ -93,7 +93,8 @@ class TileSearch {
     int running = 0;
     for (int r = 0; r < live; ++r) {
       const Slot slot = slots_[r];
-      const Progress<float> progress = descent.advance(VectorTeam{}, slot.row, slot.state, slot.loss, tile_.input(r));
+      const Progress<float> progress =
+          descent.advance(VectorTeam{}, slot.row, slot.state, slot.loss, tile_.gradient(r));
       if (goes_on(progress, p_.until)) slots_[running++] = slot;
     }
     return running;
@@ -101,7 +102,7 @@ class TileSearch {
 
   const SearchParams<Solver>& p_;
   int capacity_;
-  MlpTile tile_;
+  Tile tile_;
   Comparison compare_;
   Slot* slots_;
 };
