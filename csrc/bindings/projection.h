@@ -132,8 +132,8 @@ void bind_kernel(py::module_& m, const char* name, Result (*kernel)(const Params
 // Binds `plan_program(ops, backward)`, which takes a dict of each Op's fields, and gives the Ops with their slots as
 // bytes, and the length of a job's record.
 template <class Size>
-void bind_planner(py::module_& m, Size size_of) {
-  m.def("plan_program", [size_of](const py::list& descriptions, bool backward) {
+void bind_planner(py::module_& m, Size size_of, bool output_slopes = true) {
+  m.def("plan_program", [=](const py::list& descriptions, bool backward) {
     std::vector<Op> ops;
     for (const py::handle fields : descriptions) {
       Op& params = ops.emplace_back();
@@ -141,7 +141,7 @@ void bind_planner(py::module_& m, Size size_of) {
       TX_FIELD(activation), TX_FIELD(parameter);
       TX_FIELD(source), TX_FIELD(target), TX_FIELD(count), TX_FIELD(entries), TX_FIELD(epsilon);
     }
-    const int64_t record = plan_slots(ops, backward, size_of);
+    const int64_t record = plan_slots(ops, backward, output_slopes, size_of);
     return py::make_tuple(py::bytes(reinterpret_cast<const char*>(ops.data()), ops.size() * sizeof(Op)), record);
   });
 }

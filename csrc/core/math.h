@@ -29,7 +29,17 @@ struct Math<float> {
   static TX_INLINE float log1p(float x) { return ::log1pf(x); }
   static TX_INLINE float erfc(float x) { return ::erfcf(x); }
   static TX_INLINE float tanh(float x) { return ::tanhf(x); }
-  static TX_INLINE void sincos(float x, float& sine, float& cosine) { sine = ::sinf(x), cosine = ::cosf(x); }
+
+  // CUDA's own sinf keeps a table in local memory for large angles, so whole turns are taken off here.
+  static TX_INLINE void sincos(float x, float& sine, float& cosine) {
+    const float turns = ::rintf(x * 0.159154943f);
+    const float angle = ::fmaf(turns, 1.74845553e-7f, ::fmaf(turns, -6.28318548f, x));
+#ifdef __CUDA_ARCH__
+    ::sincospif(angle * 0.318309886f, &sine, &cosine);
+#else
+    sine = ::sinf(angle), cosine = ::cosf(angle);
+#endif
+  }
 };
 
 template <>

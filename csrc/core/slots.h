@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "core/operations.h"
@@ -11,9 +12,10 @@ namespace tx {
 // Sets every operation's `slots`, and returns the record's length. `size_of(op)` is that of one of its buffers.
 //
 // Operation i runs forward at time i and backward at time 2n - 1 - i. Buffers that are never in use at the same time
-// share a place, so a chain needs only two values and two gradients, besides its slopes.
+// share a place, so a chain needs only two values and two gradients, besides its slopes. Without `output_slopes`,
+// the last operation gets no buffer for them.
 template <class Size>
-int64_t plan_slots(std::vector<Op>& ops, bool backward, Size size_of) {
+int64_t plan_slots(std::vector<Op>& ops, bool backward, bool output_slopes, Size size_of) {
   const int n = static_cast<int>(ops.size());
   const auto back = [n](int i) { return 2 * n - 1 - i; };
   std::vector<char> varies(n);
@@ -59,10 +61,15 @@ int64_t plan_slots(std::vector<Op>& ops, bool backward, Size size_of) {
     return begin;
   };
   // The longest-lived go first, which leaves no gaps between them.
-  for (int i = 0; i < n; ++i) {
+  for (int i = 0; i < n - !output_slopes; ++i) {
     if (varies[i] && ops[i].activation != Activation::kIdentity) ops[i].slots.slopes = place(ops[i], i, back(i));
   }
-  for (int i = 0; i < n; ++i) ops[i].slots.value = place(ops[i], i, last_read[i]);
+  // Then the largest. A forward pass keeps its order, so that one that stops early uses only the start of the record.
+  std::vector<int> order(n);
+  std::iota(order.begin(), order.end(), 0);
+  const auto is_larger = [&](int a, int b) { return size_of(ops[a]) > size_of(ops[b]); };
+  if (backward) std::stable_sort(order.begin(), order.end(), is_larger);
+  for (const int i : order) ops[i].slots.value = place(ops[i], i, last_read[i]);
   if (varies[n - 1]) ops[n - 1].slots.gradient = ops[n - 1].slots.value;
   for (int i = n - 2; i >= 0; --i) {
     if (first_gradient[i] >= 0) ops[i].slots.gradient = place(ops[i], first_gradient[i], back(i));

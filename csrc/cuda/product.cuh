@@ -32,7 +32,8 @@ struct Product {
   PackedMatrix matrix;
   int first_quad, quads;  // The output quads to compute. The first is written at `to`.
   int from, to;
-  int bias;  // Where the biases to add are in `packed`; or -1, to multiply by what `to` holds instead.
+  int bias;   // Where the biases to add are in `packed`; or -1.
+  bool adds;  // Whether to add to what `to` holds, if there are no biases.
   int rows, stride;
 };
 
@@ -96,9 +97,8 @@ __device__ __forceinline__ void multiply_rows(const Product& p) {
     for (int r = 0; r < kRows; ++r) {
       if ((r & (m.slices() - 1)) != slice) continue;
       float4& out = record[r * step + p.to + quad];
-      const float4 s = sums[r];
-      out = p.bias < 0 ? make_float4(s.x * out.x, s.y * out.y, s.z * out.z, s.w * out.w)
-                       : make_float4(s.x + b.x, s.y + b.y, s.z + b.z, s.w + b.w);
+      const float4 s = sums[r], start = p.adds ? out : b;
+      out = make_float4(s.x + start.x, s.y + start.y, s.z + start.z, s.w + start.w);
     }
   }
 }

@@ -6,13 +6,16 @@
 
 namespace tx::cuda {
 
-int64_t packed_mlp_size(const Mlp& mlp);  // In floats.
-int64_t pack_mlp(const PackParams& params, Launch launch);
+// The floats that one of an operation's buffers takes in a row, which is one site of one job.
+TX_INLINE int64_t buffer_size(const Op& op) { return round_up(op.width, 4); }
+
+int64_t packed_program_size(const Program& program);  // In floats.
+int64_t pack_program(const PackParams& params, Launch launch);
 
 // The shared memory that one row takes. A device with less cannot run the kernel.
-int64_t search_row_bytes(const Mlp& mlp);
-int64_t decode_row_bytes(const Mlp& mlp);
-int64_t nearest_row_bytes(const Mlp& mlp);
+int64_t search_row_bytes(const Program& program);
+int64_t decode_row_bytes(const Program& program);
+int64_t nearest_row_bytes(const Program& program);
 
 int64_t decode(const DecodeParams& params, Launch launch);
 int64_t nearest(const NearestParams& params, Launch launch);

@@ -1,4 +1,4 @@
-// Part of a warp, working on one row. It is a team in the sense of core/solver.h.
+// Part of a warp, working on one row: a team in the sense of core/solver.h, and one in that of core/operations.h.
 #pragma once
 
 #include "core/math.h"
@@ -13,6 +13,9 @@ inline int team_width(int count) {
   return width;
 }
 
+// Shuffles cost more than they save on the shortest latents.
+inline int solver_team_width(int dim) { return dim <= 4 ? 1 : team_width(dim); }
+
 class WarpTeam {
  public:
   // `width` is a power of two, and the block holds whole warps.
@@ -24,12 +27,14 @@ class WarpTeam {
   // The teams of a block take the rows in turn: for (row = first_row(); row < rows; row += count()).
   __device__ __forceinline__ int first_row() const { return threadIdx.x / width_; }
   __device__ __forceinline__ int count() const { return blockDim.x / width_; }
+  __device__ __forceinline__ int width() const { return width_; }
+  __device__ __forceinline__ int member() const { return member_; }
   __device__ __forceinline__ bool leads() const { return member_ == 0; }
 
   // Most loops here run once or twice, and unrolling them would only add code.
-  template <int kUnroll = 1, class Body>
+  template <class Body>
   __device__ __forceinline__ void each(int count, Body body) const {
-#pragma unroll kUnroll
+#pragma unroll 1
     for (int i = member_; i < count; i += width_) body(i);
   }
 
@@ -46,6 +51,16 @@ class WarpTeam {
 #pragma unroll 1
     for (int bit = 1; bit < width_; bit *= 2) part = add(part, __shfl_xor_sync(mask_, part, bit));
     return part;
+  }
+
+  // Gives every member the greatest term(i), passing over any that is NaN.
+  template <class Term>
+  __device__ __forceinline__ float most(int count, Term term) const {
+    float top = -INFINITY;
+    each(count, [&](int i) { top = fmaxf(top, term(i)); });
+#pragma unroll 1
+    for (int bit = 1; bit < width_; bit *= 2) top = fmaxf(top, __shfl_xor_sync(mask_, top, bit));
+    return top;
   }
 
   template <class T>
@@ -76,6 +91,38 @@ class WarpTeam {
 
   int width_, member_;
   unsigned mask_;
+};
+
+struct Channel {
+  int j;
+
+  TX_INLINE float operator()(const float* row) const { return row[j]; }
+  TX_INLINE float shared(const float* weights) const { return weights[j]; }
+  TX_INLINE void set(float* row, float v) const { row[j] = v; }
+  TX_INLINE void add(float* row, float v) const { row[j] += v; }
+};
+
+struct ChannelTeam {
+  using Value = float;
+
+  WarpTeam warp;
+
+  // An operation may come back to a channel at another offset, and so with another member.
+  template <class Body>
+  __device__ __forceinline__ void each(int count, Body body) const {
+    warp.each(count, [&](int j) { body(Channel{j}); });
+    warp.sync();
+  }
+
+  template <class Term>
+  __device__ __forceinline__ float mean(int count, Term term) const {
+    return warp.sum(count, [&](int j) { return term(Channel{j}); }) / float(count);
+  }
+
+  template <class Term>
+  __device__ __forceinline__ float most(int count, Term term) const {
+    return warp.most(count, [&](int j) { return term(Channel{j}); });
+  }
 };
 
 }  // namespace tx::cuda

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from thesis_ext._ops import mlp as mlp_ops
+from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.decode import Observations, Prior
 from thesis_ext._ops.descent import Descent, Method
-from thesis_ext._ops.mlp import Activation, Dense, Observations, Prior, pack_mlp
+from thesis_ext._ops.program import Activation, Dense, chain, pack
+from thesis_ext.projection.interpreter import converted, interpret
 from thesis_ext.projection.losses import L2
-from thesis_ext.projection.reference import decode_reference
 from thesis_ext.projection.solvers import AdamSolver
 
 SMOOTH = (Activation.TANH, Activation.SILU, Activation.SIGMOID, Activation.GELU)
@@ -44,14 +45,14 @@ class Problem:
         for index in diagonal:
             self.layers[index] = self.layers[index]._replace(weight=1 + normal(sizes[index], seed=index) / 3)
         self.device, self.dim, self.loss, self.weights, self.operators = device, sizes[0], L2(), None, None
-        self.mlp = pack_mlp([Dense(w.to(device), b.to(device), *rest) for w, b, *rest in self.layers])
+        self.packed = pack(converted(chain(self.layers), device))
         latents = normal(rows, sizes[0], seed=7) / 2
         self.starts = latents + normal(rows, sizes[0], seed=8) / 8
         self.targets = self.decode(latents).float() + normal(rows, sizes[-1], seed=9) / 20
         self.targets[::2, 1::3] = math.nan
 
     def decode(self, latents):
-        return decode_reference([Dense(w.double(), b.double(), *rest) for w, b, *rest in self.layers], latents.double())
+        return interpret(converted(chain(self.layers), torch.float64), latents.double())
 
     def values(self, latents, prior=0.0):
         points = self.decode(latents)
@@ -83,7 +84,7 @@ class Problem:
         return self.solver("quasi_newton", table=table, max_evaluations=budget, tolerance=tolerance, **options)
 
     def measure(self, latents, prior=None, rows=slice(None)):
-        return mlp_ops.measure(self.mlp, latents.to(self.device), self.observed(rows), prior or Prior())
+        return kernels.measure(self.packed, latents.to(self.device), self.observed(rows), prior or Prior())
 
     def begin(self, solver, rows=slice(None)):
         starts = self.starts[rows].to(self.device, solver.method.dtype)
@@ -97,7 +98,7 @@ class Problem:
 
     def solve(self, solver, rows=slice(None)):
         descent = self.begin(solver, rows)
-        descent.search(self.mlp, self.observed(rows))
+        descent.search(self.packed, self.observed(rows))
         return self.finish(descent, rows)
 
     def solve_in_steps(self, solver, steps):

@@ -8,8 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from tests.cuda.problems import Problem, normal
-from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops.mlp import Activation, Dense, Prior, pack_mlp
+from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.decode import Prior
+from thesis_ext._ops.program import Activation, Dense, chain, pack
 from thesis_ext.projection.losses import L1, L2, Huber
 from thesis_ext.projection.reference import QuasiNewtonReference, adam_reference
 from thesis_ext.projection.result import Status
@@ -44,7 +45,7 @@ def test_decode(device, sizes, rows):
     assert_close(points.cpu(), problem.decode(problem.starts).float(), atol=1e-5, rtol=1e-5)
     assert_close(values.cpu(), problem.values(problem.starts).float(), atol=1e-6, rtol=1e-4)
     assert_close(distances.square(), values)
-    assert torch.equal(mlp_ops.decode(problem.mlp, problem.starts.to(device)), points)
+    assert torch.equal(kernels.decode(problem.packed, problem.starts.to(device)), points)
 
 
 def check_the_gradient(problem, prior=None):
@@ -154,9 +155,9 @@ def test_each_row_keeps_its_best_start(device, pause):
     problem.starts = starts
     descent = problem.begin(solver)
     if pause:
-        descent.search(problem.mlp, problem.observed(), pause)
+        descent.search(problem.packed, problem.observed(), pause)
         descent.keep_best()
-    descent.search(problem.mlp, problem.observed())
+    descent.search(problem.packed, problem.observed())
     found, (values, order) = problem.finish(descent), torch.stack([each.values for each in at_pause]).sort(0)
     clear, winners = values[1] - values[0] > 1e-5, (order[0], torch.arange(300))
     assert clear.sum() > 250
@@ -169,12 +170,12 @@ def test_a_recheck_goes_on_with_the_rows_whose_objective_has_changed(device):
     problem = Problem((3, 20, 30), 40, device)
     solver = problem.quasi_newton(tolerance=1e-4)
     descent = problem.begin(solver)
-    descent.search(problem.mlp, problem.observed())
+    descent.search(problem.packed, problem.observed())
     before = problem.finish(descent)
     problem.targets[::3] += 0.02
     assert descent.recheck(problem.measure(before.latents)[2])
     assert descent.running().tolist() == list(range(0, 40, 3))
-    descent.search(problem.mlp, problem.observed())
+    descent.search(problem.packed, problem.observed())
     assert_close(problem.finish(descent).values, problem.solve(solver).values, atol=0, rtol=1e-3)
 
 
@@ -185,7 +186,7 @@ def test_a_recheck_goes_on_with_the_rows_whose_objective_has_changed(device):
 )
 def test_nearest(device, sizes, groups, rows):
     problem = Problem(sizes, rows, device, [Activation.IDENTITY], Activation.IDENTITY)
-    indices = mlp_ops.nearest(problem.mlp, problem.starts.to(device), groups).cpu()
+    indices = kernels.nearest(problem.packed, problem.starts.to(device), groups).cpu()
     scores = problem.decode(problem.starts)
     assert torch.equal(indices // (sizes[-1] // groups), torch.arange(groups).expand(rows, -1))
     assert_close(scores.gather(1, indices), scores.view(rows, groups, -1).amin(2), atol=1e-5, rtol=0)
@@ -194,9 +195,9 @@ def test_nearest(device, sizes, groups, rows):
 def test_nearest_gives_ties_to_the_first_and_survives_nan(device):
     bias = torch.ones(2400)
     bias[[700, 1100, 1199]], bias[1200:] = 0, math.inf
-    mlp = pack_mlp([Dense(torch.zeros(2400, 2, device=device), bias.to(device))], backward=False)
+    packed = pack(chain([Dense(torch.zeros(2400, 2, device=device), bias.to(device))]), backward=False)
     queries = torch.tensor([[1.0, 2.0], [math.nan, 0.0]], device=device)
-    assert mlp_ops.nearest(mlp, queries, 2).tolist() == [[700, 1200], [0, 1200]]
+    assert kernels.nearest(packed, queries, 2).tolist() == [[700, 1200], [0, 1200]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -236,7 +237,7 @@ def test_quasi_newton_takes_the_steps_of_its_reference(device, dim, case, bounds
 
 
 def test_no_rows(device):
-    problem = Problem((3, 8, 4), 0, device)
+    problem = Problem((3, 8, 4), 0, device, last=Activation.IDENTITY)
     assert problem.solve(problem.quasi_newton()).latents.shape == (0, 3)
-    assert mlp_ops.decode(problem.mlp, problem.starts.to(device)).shape == (0, 4)
-    assert mlp_ops.nearest(problem.mlp, problem.starts.to(device), 2).shape == (0, 2)
+    assert kernels.decode(problem.packed, problem.starts.to(device)).shape == (0, 4)
+    assert kernels.nearest(problem.packed, problem.starts.to(device), 2).shape == (0, 2)

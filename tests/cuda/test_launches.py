@@ -1,7 +1,10 @@
 """How the CUDA kernels are launched, as the shim sees it; and that the shim notices a kernel's faults."""
 
 import bisect
+import faulthandler
 import itertools
+import os
+import resource
 
 import pytest
 import torch
@@ -9,8 +12,8 @@ from torch.testing import assert_close
 
 from tests.cuda.problems import Problem
 from tests.cuda.shim import HOPPER_SHARED_BYTES, TURING_SHARED_BYTES
-from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops.mlp import Activation, Dense
+from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.program import Activation, Dense, chain, obstacle
 
 CPU = torch.device("cpu")
 THESIS = (10, 300, 700, 784)
@@ -19,7 +22,7 @@ THESIS = (10, 300, 700, 784)
 def solve(problem):
     """The states after a search, which is the last launch."""
     descent = problem.begin(problem.quasi_newton(4))
-    descent.search(problem.mlp, problem.observed())
+    descent.search(problem.packed, problem.observed())
     return descent.states[:, 2:3], descent.trials(torch.arange(descent.rows))
 
 
@@ -28,34 +31,43 @@ def decode(problem):
 
 
 def nearest(problem):
-    return (mlp_ops.nearest(problem.mlp, problem.starts, 2),)
+    return (kernels.nearest(problem.packed, problem.starts, 2),)
 
 
 KERNELS = [solve, decode, nearest]
 
 
-def outcome(kernel, problem, expected):
+def is_right(kernel, problem, expected):
+    return all(map(torch.equal, kernel(problem), expected))
+
+
+def survives(shim, barrier, *check):
+    """In a process of its own, since a kernel without a barrier may follow a pointer that is not yet written."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
     try:
-        return "right" if all(map(torch.equal, kernel(problem), expected)) else "wrong"
-    except RuntimeError as error:
-        return str(error)
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
+        shim.controls.skipped_barrier = barrier
+        os._exit(not all(is_right(*check) for _ in range(4)))  # Each time in another order of threads.
+    finally:
+        os._exit(1)
 
 
-@pytest.mark.parametrize(("kernel", "barriers"), [(solve, 6), (decode, 3), (nearest, 5)])
+@pytest.mark.parametrize(("kernel", "barriers"), [(solve, 9), (decode, 7), (nearest, 5)])
 def test_removing_any_one_barrier_is_noticed(shim, kernel, barriers):
     problem = Problem((6, 40, 1100), 12, CPU, last=Activation.IDENTITY)
     expected = kernel(problem)
     assert shim.controls.barriers == barriers
-    assert [outcome(kernel, problem, expected) for _ in range(3)] == ["right"] * 3  # In other orders of threads.
-    for shim.controls.skipped_barrier in range(barriers):
-        assert any(outcome(kernel, problem, expected) != "right" for _ in range(3))
+    assert [barrier for barrier in range(-1, barriers) if survives(shim, barrier, kernel, problem, expected)] == [-1]
 
 
 def test_a_divergent_barrier_fails_the_launch(shim):
-    """Without a solve's first barrier, some warps count no live job and leave."""
+    """Without the barrier before the live jobs are counted, some warps count none and leave."""
     problem = Problem((6, 40, 300), 1, CPU)
-    shim.controls.skipped_barrier = 0
-    with pytest.raises(RuntimeError, match=r"CUDA error in search: divergent barrier.*search\.cu:\d+"):
+    shim.controls.skipped_barrier = 1
+    with pytest.raises(RuntimeError, match=r"CUDA error in search: divergent barrier.*rounds\.cuh:\d+"):
         solve(problem)
 
 
@@ -86,7 +98,7 @@ def test_every_device_gives_the_same_bits_within_its_shared_memory(shim, kernel)
 def test_any_batch_fills_the_card(shim, rows, least):
     shim.controls.multiprocessors = 132
     problem = Problem((2, 5, 3), rows, CPU)
-    problem.begin(problem.adam([(0, 0.0)])).search(problem.mlp, problem.observed())
+    problem.begin(problem.adam([(0, 0.0)])).search(problem.packed, problem.observed())
     assert shim.controls.blocks >= least
 
 
@@ -94,8 +106,11 @@ def test_the_widest_mlp_that_is_said_to_fit_runs(shim):
     shim.controls.shared_bytes = TURING_SHARED_BYTES
 
     def is_too_wide(width):
-        layers = [Dense(torch.empty(width, 2), torch.empty(width)), Dense(torch.empty(3, width), torch.empty(3))]
-        return bool(mlp_ops.obstacle("search", layers))
+        layers = [
+            Dense(torch.empty(width, 2), torch.empty(width), Activation.TANH),
+            Dense(torch.empty(3, width), torch.empty(3)),
+        ]
+        return bool(obstacle("search", chain(layers)))
 
     width = bisect.bisect(range(1, 2**15), 0, key=is_too_wide)
     problem = Problem((2, width, 3), 3, CPU)

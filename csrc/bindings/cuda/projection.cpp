@@ -17,8 +17,9 @@ void bind_solver(py::module_& m, const std::string& name) {
 }  // namespace
 
 void bind_cuda_projection(py::module_& m) {
-  bind_kernel(m, "packed_mlp_size", cuda::packed_mlp_size);
-  bind_kernel(m, "pack_mlp", cuda::pack_mlp);
+  bind_planner(m, cuda::buffer_size, /*output_slopes=*/false);
+  bind_kernel(m, "packed_program_size", cuda::packed_program_size);
+  bind_kernel(m, "pack_program", cuda::pack_program);
   bind_kernel(m, "search_row_bytes", cuda::search_row_bytes);
   bind_kernel(m, "decode_row_bytes", cuda::decode_row_bytes);
   bind_kernel(m, "nearest_row_bytes", cuda::nearest_row_bytes);
