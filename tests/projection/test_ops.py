@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tests.projection.decoders import normal
-from thesis_ext._ops import mlp as mlp_ops
+from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.decode import Observations, Prior
 from thesis_ext._ops.descent import Descent, Method
-from thesis_ext._ops.mlp import Activation, Dense, Observations, Prior, pack_mlp, quantize_mlp
+from thesis_ext._ops.program import Activation, Dense, chain, pack, quantize
 from thesis_ext.projection.anchors import AnchorSearch
-from thesis_ext.projection.reference import decode_reference, nearest_reference
+from thesis_ext.projection.interpreter import interpret
+from thesis_ext.projection.reference import nearest_reference
 
 
 def random_layers(sizes, activation=Activation.TANH):
@@ -33,10 +35,10 @@ def test_activations_are_accurate_over_their_whole_range(activation):
     magnitudes = torch.cat([torch.logspace(-20, 4, 500), torch.linspace(0, 12, 500)])
     x = torch.cat([magnitudes, -magnitudes, torch.tensor([math.nan])])[:, None]
     layers = [Dense(torch.ones(1, 1), torch.zeros(1), activation, 0.7)]
-    actual = mlp_ops.decode(pack_mlp(layers), x)
-    floor = 1e-6 if activation in (Activation.GELU, Activation.GELU_TANH) else 1e-30
+    actual = kernels.decode(pack(chain(layers)), x)
+    floor = 1e-6 if activation in (Activation.GELU, Activation.GELU_TANH, Activation.SINE) else 1e-30
     assert_close(
-        actual.double(), decode_reference(in_float64(layers), x.double()), atol=floor, rtol=1e-5, equal_nan=True
+        actual.double(), interpret(chain(in_float64(layers)), x.double()), atol=floor, rtol=1e-5, equal_nan=True
     )
 
 
@@ -44,18 +46,18 @@ def test_activations_are_accurate_over_their_whole_range(activation):
 def test_decode(sizes, rows, activation):
     layers, latents, targets = random_layers(sizes, activation), normal(rows, sizes[0]), normal(rows, sizes[-1], seed=2)
     targets[targets > 1] = math.nan
-    points, _, squares = mlp_ops.measure(pack_mlp(layers), latents, Observations(targets), Prior())
-    expected = decode_reference(in_float64(layers), latents.double())
+    points, _, squares = kernels.measure(pack(chain(layers)), latents, Observations(targets), Prior())
+    expected = interpret(chain(in_float64(layers)), latents.double())
     assert_close(points, expected.float(), atol=1e-5, rtol=1e-5)
     assert_close(squares, (expected - targets).square().nansum(1).float(), atol=1e-5, rtol=1e-4)
 
 
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=2), st.integers(1, 9), st.integers(1, 90), st.integers(0, 60))
 def test_nearest(sizes, groups, size, rows):
-    mlp = pack_mlp(random_layers([*sizes, groups * size], Activation.IDENTITY), backward=False)
+    mlp = pack(chain(random_layers([*sizes, groups * size], Activation.IDENTITY)), backward=False)
     queries = normal(rows, sizes[0])
-    scores = mlp_ops.decode(mlp, queries).view(rows, groups, size)
-    assert torch.equal(mlp_ops.nearest(mlp, queries, groups), scores.argmin(2) + size * torch.arange(groups))
+    scores = kernels.decode(mlp, queries).view(rows, groups, size)
+    assert torch.equal(kernels.nearest(mlp, queries, groups), scores.argmin(2) + size * torch.arange(groups))
 
 
 @given(st.integers(1, 5), st.integers(1, 40), st.integers(1, 30))
@@ -77,23 +79,23 @@ def descend(mlp, observed, starts, **settings):
 def test_quantised_values_and_gradients_are_close(sizes, rows, scale):
     layers = random_layers(sizes, Activation.LEAKY_RELU)
     layers[-1] = Dense(scale * layers[-1].weight, scale * layers[-1].bias)
-    mlp = pack_mlp(layers)
-    if (quantized := quantize_mlp(mlp)) is None:
+    mlp = pack(chain(layers))
+    if (quantized := quantize(mlp)) is None:
         pytest.skip("this CPU multiplies integers no faster than floats")
     observed, starts = Observations(scale * normal(rows, sizes[-1], seed=5)), normal(rows, sizes[0], seed=6)
     short_step = {"max_evaluations": 2, "table": 0.005 / scale**2 * torch.eye(sizes[0])}
     exact, rough = (descend(each, observed, starts, **short_step) for each in (mlp, quantized))
-    values = [mlp_ops.measure(each, starts, observed, Prior())[2] for each in (quantized, mlp)]
+    values = [kernels.measure(each, starts, observed, Prior())[2] for each in (quantized, mlp)]
     assert_close(*values, atol=0, rtol=1e-3)
     assert 0 < (rough - exact).norm() < 0.02 * (exact - starts).norm()
 
 
 def test_ops_refuse_what_they_cannot_read_safely():
-    mlp = pack_mlp(random_layers([3, 7, 6]))
+    mlp = pack(chain(random_layers([3, 7, 6])))
     with pytest.raises(ValueError, match=r"expected latents of shape \(4, 3\)"):
-        mlp_ops.decode(mlp, normal(4, 2))
+        kernels.decode(mlp, normal(4, 2))
     with pytest.raises(ValueError, match="6 outputs fall into equal groups"):
-        mlp_ops.nearest(mlp, normal(4, 3), 4)
+        kernels.nearest(mlp, normal(4, 3), 4)
     with pytest.raises(ValueError, match=r"expected table of shape \(3, 3\)"):
         descend(mlp, Observations(normal(4, 6)), normal(4, 3), max_evaluations=2, table=torch.eye(2))
     with pytest.raises(ValueError, match=r"expected weights of shape \(4, 6\)"):

@@ -33,9 +33,9 @@ class Case:
         self.network = mlp(DIM + 2 * self.has("context"), 20, OUTPUTS).append(nn.Softplus()).to(dtype)
         self.network[2].weight.data *= 3
         self.options, self.arguments, truth = {}, {}, draw(ROWS, DIM) / 2
-        self.decoder = wrap(self.network)
+        self.decoder = wrapped = wrap(self.network)
         if self.has("context"):
-            self.decoder = lambda t, c: self.network(torch.cat([t, c], dim=1))
+            self.decoder = lambda t, c: wrapped(torch.cat([t, c], dim=1))
             self.arguments["context"] = (draw(ROWS, 2, seed=2),)
         if self.has("matrix"):
             self.options["operator"] = draw(CELLS, OUTPUTS, seed=3) / 4
@@ -116,7 +116,7 @@ def test_the_answer_minimises_the_stated_objective(path, parts):
     case = Case(parts, path)
     result = case.solve()
     assert result.converged.all()
-    assert result.fused == (path.fused and not {"context", "poisson"} & {*case.parts}) or case.has("matrices")
+    assert result.fused == (path.fused and not case.has("poisson")) or case.has("matrices")
     assert_close(result.objective, case.objective(result.latents), atol=1e-6, rtol=1e-4)
     assert (result.objective.cpu() <= least_objectives(parts) * (1.0001 if case.has("poisson") else 1.005)).all()
     assert_close(result.points, case.decoder(result.latents, *case.arguments.get("context", ())))

@@ -54,6 +54,18 @@ def edited_in_place(m, t):
     return m.out(h)
 
 
+def edited_through_a_view(m, t):
+    h = m.first(t)
+    h[:, :2].mul_(1.001)
+    return m.out(h)
+
+
+def added_into_a_buffer(m, t):
+    total = t.new_zeros(len(t), 8)
+    total += m.out(m.first(t))
+    return total
+
+
 def check(decoder, fused):
     """The layer takes the expected path, and finds points that the decoder itself made."""
     reference = copy.deepcopy(decoder).eval()
@@ -87,18 +99,32 @@ def test_hand_written_mlps_are_fused(body):
     [
         lambda: Written(lambda m, t: m.out((h := m.first(t)) + m.middle(h).tanh())),
         lambda: Written(lambda m, t: m.out(m.first(t).sin())),
-        lambda: Written(lambda m, t: m.out(m.first(t)) if t.abs().max() < 100 else -m.out(m.first(t))),
         lambda: Written(lambda m, t: m.out(m.first(t)).view(-1, 2, 4).mT),
-        lambda: Written(lambda m, t: m.out(m.first(t).double().float())),
         lambda: Written(lambda m, t: torch.cat([m.first(t), t], dim=1)),
         lambda: Written(lambda m, t: m.first(m.first(t).view(-1, 2, 3))),
         lambda: Written(discarded_activation),
-        lambda: Written(edited_in_place),
         lambda: nn.Sequential(Doubled(3, 6), nn.Tanh(), nn.Linear(6, 8)),
         lambda: nn.Sequential(nn.Linear(3, 16), Shifted(), nn.Linear(16, 8)),
-        lambda: nn.Sequential(nn.Linear(3, 6), nn.Softplus(threshold=1), nn.Linear(6, 8)),
         lambda: nn.Sequential(nn.Linear(3, 6), nn.LayerNorm(6), nn.Linear(6, 8)),
         lambda: nn.Sequential(nn.Linear(3, 8), nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2)),
+    ],
+)
+def test_programs_beyond_chains_are_fused(make):
+    assert check(make(), fused=True).distance.max() < 1e-2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Written(lambda m, t: m.out(m.first(t)) if t.abs().max() < 100 else -m.out(m.first(t))),
+        lambda: Written(lambda m, t: m.out(m.first(t).double().float())),
+        lambda: Written(lambda m, t: m.out(m.first(t).erf())),
+        lambda: Written(lambda m, t: m.out(m.first(t) / (2 + m.middle(m.first(t)).tanh()))),
+        lambda: Written(lambda m, t: (m.out.weight @ m.first(t).t()).t()),
+        lambda: Written(edited_in_place),
+        lambda: Written(edited_through_a_view),
+        lambda: Written(added_into_a_buffer),
+        lambda: nn.Sequential(nn.Linear(3, 6), nn.Softplus(threshold=1), nn.Linear(6, 8)),
         lambda: hooked(lambda m: m.register_forward_hook(lambda module, args, output: 2 * output)),
         lambda: hooked(lambda m: m.register_forward_pre_hook(lambda module, args: args[0] + 1)),
     ],

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import thesis_ext as tx
 from tests.projection.decoders import ACTIVATIONS, Formula, Unfused, convolutional, linear, mlp, near, normal
 from thesis_ext._ops.descent import Descent
-from thesis_ext._ops.mlp import Dense, pack_mlp, quantize_mlp
+from thesis_ext._ops.program import Dense, chain, pack, quantize
 from thesis_ext.projection.backends import Fused
 from thesis_ext.projection.reference import adam_reference, nearest_reference, tuned_adam
 
@@ -120,11 +120,12 @@ def test_the_default_is_as_near_as_tuned_adam(sizes):
     assert result.distance.mean() <= 1.005 * tuned_adam(decoder, x, sizes[:1]).mean()
 
 
-def test_a_convolutional_decoder_recovers_its_latents():
+@pytest.mark.parametrize("chosen", ["auto", "autograd"])
+def test_a_convolutional_decoder_recovers_its_latents(chosen):
     decoder = convolutional().eval()
     x, latents = near(decoder, 6, 3, 1, 1, noise=0)
-    result = tx.ManifoldProjection(decoder, (3, 1, 1)).solve(x)
-    assert not result.fused
+    result = tx.ManifoldProjection(decoder, (3, 1, 1), backend=chosen).solve(x)
+    assert result.fused == (chosen == "auto")
     assert_close(result.latents, latents, atol=1e-3, rtol=0)
 
 
@@ -189,7 +190,7 @@ def test_the_search_in_integers_loses_nothing(case):
         x[:, ::3], options = math.nan, {"prior": 0.01}
     with mock.patch.object(Descent, "search", autospec=True, side_effect=Descent.search) as search:
         result = tx.ManifoldProjection(decoder, **options).solve(x)
-    if quantize_mlp(pack_mlp([Dense(torch.ones(99, 99), torch.ones(99))])) is not None:
+    if quantize(pack(chain([Dense(torch.ones(99, 99), torch.ones(99))]))) is not None:
         assert search.call_args_list[0].args[1].quantized is not None
     exact = tx.ManifoldProjection(copy.deepcopy(decoder).double(), **options).solve(x.double(), init=latents)
     assert result.converged.all()

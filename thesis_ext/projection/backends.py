@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from thesis_ext._ops import mlp as mlp_ops
+from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.decode import Observations, Prior
 from thesis_ext._ops.descent import Descent, Method
-from thesis_ext._ops.mlp import Mlp, Observations, Prior
+from thesis_ext._ops.program import Kind, Packed, pack
 from thesis_ext.projection.decoder import Probe
 from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.problem import Batch, Problem
+from thesis_ext.projection.tracing import ContextReader, Lowered
 
 WORKING_BYTES = 32 * 2**20
 GPU_MEMORY = 32  # A GPU's allowance of working memory, in multiples of the CPU's.
@@ -48,42 +50,60 @@ class Backend(Protocol):
 
 
 class Fused(NamedTuple):
-    model: Mlp  # The decoder and then the problem's operator.
-    decoder: Mlp | None = None  # The decoder alone, if there is such an operator.
-    approximation: Mlp | None = None  # Of the model; its search is faster, and accurate to about three digits.
+    model: Packed  # The decoder and then the problem's operator.
+    decoder: Packed | None  # The decoder alone, if there is such an operator.
+    contexts: ContextReader | None
+    products: int  # The multiply-adds of the model's forward pass.
+    sites: int  # The most that any of its values has.
+    approximation: Packed | None = None  # Of the model; its search is faster, and accurate to about three digits.
+
+    @classmethod
+    def of(cls, lowered: Lowered) -> "Fused":
+        model = lowered.model
+        decoder = None if lowered.operator is None else pack(lowered.decoder, backward=False)
+        products = sum(op.cells * model[op.input].width for op in model if op.kind == Kind.DENSE)
+        return cls(pack(model), decoder, lowered.contexts, products, max(op.sites for op in model))
 
     def on(self, problem: Problem, batch: Batch) -> Evaluator:
-        return _FusedEvaluator(self, problem.loss, batch)  # type: ignore[arg-type]
+        return _FusedEvaluator(self, problem.loss, batch, self.read(problem, batch.context))  # type: ignore[arg-type]
+
+    def read(self, problem: Problem, context: Sequence[Tensor]) -> Tensor | None:
+        """What the program reads of each row's context."""
+        if self.contexts is None:
+            return None
+        allowance = WORKING_BYTES * (GPU_MEMORY if self.model.on_gpu else 1)
+        passes = _passes(len(context[0]), max(2, allowance // (4 * self.model.record_size)))
+        return _joined([self.contexts(problem.decoder, [tensor[rows] for tensor in context]) for rows in passes])
 
     def predict(self, problem: Problem, latents: Tensor, batch: Batch | None = None) -> Tensor:
-        outputs = mlp_ops.decode(self.model, latents)
+        outputs = kernels.decode(self.model, latents, None if batch is None else self.read(problem, batch.context))
         return outputs if batch is None or batch.operator is None else problem.measure(outputs, batch.operator)
 
     def chunk_jobs(self, method: Method, cells: int) -> int:
-        job_bytes = 4 * (method.state_size + 4 * cells)
+        job_bytes = 4 * (method.state_size + 4 * cells + self.model.context_size)
         if not self.model.on_gpu:
             # Fewer than a dozen rows a thread would spend their time waiting for the weights.
-            return max(12 * torch.get_num_threads(), WORKING_BYTES // job_bytes)
+            return max(max(2, 12 // self.sites) * torch.get_num_threads(), WORKING_BYTES // job_bytes)
         evaluations = (
             method.max_evaluations if method.name == "adam" else min(method.max_evaluations, _USUAL_EVALUATIONS)
         )
-        by_time = int(_GPU_CHUNK_FLOPS / (evaluations * (2 * self.model.packed.numel() + 10_000)))
-        return max(_GPU_FULL, min(by_time, WORKING_BYTES * GPU_MEMORY // job_bytes))
+        by_time = int(_GPU_CHUNK_FLOPS / (evaluations * (4 * self.products + 10_000)))
+        return max(-(-_GPU_FULL // self.sites), min(by_time, WORKING_BYTES * GPU_MEMORY // job_bytes))
 
 
 class _FusedEvaluator:
-    def __init__(self, kernels: Fused, loss: CellLoss, batch: Batch) -> None:
-        self.kernels, self.prior = kernels, Prior(batch.prior, batch.prior_mean)
-        self.observed = Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator)
+    def __init__(self, fused: Fused, loss: CellLoss, batch: Batch, context: Tensor | None) -> None:
+        self.fused, self.prior = fused, Prior(batch.prior, batch.prior_mean)
+        self.observed = Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator, context)
 
     def fit(self, latents: Tensor) -> Fit:
-        model, decoder, _ = self.kernels
-        points, distance, objective = mlp_ops.measure(model, latents, self.observed, self.prior)
-        return Fit(points if decoder is None else mlp_ops.decode(decoder, latents), distance, objective)
+        points, distance, objective = kernels.measure(self.fused.model, latents, self.observed, self.prior)
+        if self.fused.decoder is not None:
+            points = kernels.decode(self.fused.decoder, latents, self.observed.context)
+        return Fit(points, distance, objective)
 
     def run(self, descent: Descent, until: int, approximately: bool = False) -> None:
-        model, _, approximation = self.kernels
-        descent.search(approximation if approximately and approximation else model, self.observed, until)
+        descent.search((approximately and self.fused.approximation) or self.fused.model, self.observed, until)
 
 
 class Autograd(NamedTuple):

@@ -17,13 +17,13 @@ from thesis_ext._ops import cuda
 from thesis_ext.projection.closures import closure_tensors
 from thesis_ext.projection.eval_view import EvalView, Substituted, by_id
 from thesis_ext.projection.losses import CellLoss
+from thesis_ext.projection.operators import is_small_matrix
 from thesis_ext.projection.problem import Batch, Problem
-from thesis_ext.projection.program import NotFusedError, Operation, check_affine, check_modules, trace
-from thesis_ext.projection.recording import Recorder
+from thesis_ext.projection.recording import Call, Recorder
 from thesis_ext.projection.settings import Settings
+from thesis_ext.projection.tracing import NotFusedError, Trace, check_modules, trace
 
 _DECODER_ERRORS = (RuntimeError, IndexError, TypeError)
-_MOST_OUTPUTS_AS_MATRIX = 2048
 _MOST_ROWS_TO_EXPLAIN = 2**14
 
 
@@ -48,7 +48,7 @@ class Inspection(NamedTuple):
     point_shape: tuple[int, ...]
     tensors: list[Tensor]  # All that the functions hold or read.
     signature: list[object]  # See `Recorder.signature`.
-    operations: list[Operation] | None  # Those of the decoder, if it is an MLP and the kernels can run the rest.
+    traces: list[Trace]  # The decoder's, and the operator's unless it runs as a matrix. Empty if they cannot be fused.
     obstacle: str | None  # Why not.
     fingerprint: list[object]  # Empty unless the functions are torch's own modules, and this can outlive the call.
     forms: list[object]
@@ -123,14 +123,13 @@ def _inspect(original: Problem, problem: Problem, view: EvalView, probe: Probe, 
         raise _refusal(problem, probe, rows, error) from None
     _check_result("decoder", points, probe.latents)
     decoder_calls = len(recorder.calls)
-    predictions, operations, obstacle = _measure(problem, points, recorder), None, None
+    predictions, traces, obstacle = _measure(problem, points, recorder), [], None
     try:
-        _check_fusable(problem, view, probe)
-        if callable(problem.operator):
-            if points[0].numel() > _MOST_OUTPUTS_AS_MATRIX:
-                raise NotFusedError("its operator is a function of large points")
-            check_affine(recorder.calls[decoder_calls:], points)
-        operations = trace(recorder.calls[:decoder_calls], inputs, points)
+        _check_fusable(problem, view)
+        found = [trace(recorder.calls[:decoder_calls], inputs, points, probe.context)]
+        if callable(problem.operator) and not is_small_matrix(measuring := recorder.calls[decoder_calls:], points):
+            found.append(_trace_operator(measuring, points, predictions))
+        traces = found
     except NotFusedError as error:
         obstacle = str(error)
     # A function may use a tensor only for some rows, so those that it names count too, if they need a gradient.
@@ -149,7 +148,7 @@ def _inspect(original: Problem, problem: Problem, view: EvalView, probe: Probe, 
         shape,
         tensors,
         signature,
-        operations,
+        traces,
         obstacle,
         fingerprint,
         _forms(tensors),
@@ -164,12 +163,17 @@ def _two_rows(tensor: Tensor, batch_dims: int) -> Tensor:
     return torch.stack([tensor[(0,) * batch_dims], tensor[(-1,) * batch_dims]])
 
 
-def _check_fusable(problem: Problem, view: EvalView, probe: Probe) -> None:
-    if probe.context:
-        raise NotFusedError("it has a context")
+def _check_fusable(problem: Problem, view: EvalView) -> None:
     if not isinstance(problem.loss, CellLoss):
         raise NotFusedError("its loss is a function")
     check_modules(view.modules)
+
+
+def _trace_operator(calls: Sequence[Call], points: Tensor, predictions: Tensor) -> Trace:
+    try:
+        return trace(calls, points, predictions)
+    except NotFusedError as error:
+        raise NotFusedError(str(error).replace("it ", "its operator ", 1)) from None
 
 
 def _measure(problem: Problem, points: Tensor, recorder: Recorder) -> Tensor:

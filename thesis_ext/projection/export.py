@@ -5,6 +5,7 @@ The op finds its layer by a key. In another process, or on another device, it bu
 
 import uuid
 import weakref
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from thesis_ext._ops.native import define_op
 from thesis_ext.projection.archive import unpack_archive
 from thesis_ext.projection.arguments import Arguments, target_shape
+from thesis_ext.projection.plan import Planner
 from thesis_ext.projection.solve import Solution
 
 if TYPE_CHECKING:
@@ -58,10 +60,9 @@ def _fake_project(key: str, archive: Tensor, *inputs: Any) -> tuple[Tensor, ...]
         _exported[key, layer.archive.device] = layer
     x = arguments.x
     measured = layer.layer.operator is not None or arguments.operator is not None
+    real = _zeros_like(arguments)
     try:
-        with _disable_current_modes():  # Only running the decoder tells its shapes.
-            real = tree_map_only(Tensor, _zeros, arguments)
-            inspection = layer.planner_for(real)[0].snapshot.inspection
+        inspection = _planner_for(layer, real).snapshot.inspection
         batch_dims, point_shape = x.dim() - len(target_shape(inspection, real)), inspection.point_shape
     except ValueError as error:
         if not arguments.context:
@@ -77,6 +78,25 @@ def _fake_project(key: str, archive: Tensor, *inputs: Any) -> tuple[Tensor, ...]
     )
     counts = [x.new_empty(leading, dtype=torch.int32) for _ in range(2)]
     return points, new(latent), new(leading), new(leading), *counts, new(latent)
+
+
+def _zeros_like(arguments: Arguments) -> Arguments:
+    with _disable_current_modes():
+        return tree_map_only(Tensor, _zeros, arguments)
+
+
+def _planner_for(layer: "FrozenProjection", real: Arguments) -> Planner:
+    """Only running the decoder tells its shapes, and whether it is fused."""
+    with _disable_current_modes():
+        return layer.planner_for(real)[0]
+
+
+def _fused(key: str, archive: Tensor, *inputs: Any) -> Tensor:
+    arguments, fused = Arguments.of(*inputs), False
+    layer = _exported.get((key, archive.device)) or _living.get(key) or _find(key, archive)
+    with suppress(ValueError):  # See `_fake_project`.
+        fused = _planner_for(layer, _zeros_like(arguments)).fused_for(arguments.operator is not None) is not None
+    return archive.new_empty(int(fused))
 
 
 def _zeros(fake: Tensor) -> Tensor:
@@ -122,6 +142,8 @@ _INPUTS = "Tensor x, Tensor? mask, Tensor? init, Tensor? weight, Tensor? operato
 project = define_op(
     f"project(str key, Tensor archive, {_INPUTS}) -> ({', '.join(['Tensor'] * 7)})", _project, _fake_project
 )
+#: A tensor of one number if the kernels run the call, and else of none: a compiler knows its size, but not its value.
+fused = define_op(f"fused(str key, Tensor archive, {_INPUTS}) -> Tensor", _fused, _fused)
 _backward_op = define_op(
     "project_backward(str key, Tensor archive, Tensor[] results, Tensor?[] upstream, bool[] wanted, "
     f"{_INPUTS}) -> Tensor[]",

@@ -70,6 +70,7 @@ class FrozenProjection(Projector):
                 prior=nested(settings.prior, shape),
                 gradient=layer.gradient,
                 seed=settings.seed,
+                backend=layer.backend,
             )
             self._outside.add(closure_tensors(decoder, operator, loss), self._registered())
         self.latent_shape = shape
@@ -131,8 +132,11 @@ class FrozenProjection(Projector):
 
     def _solve(self, arguments: Arguments) -> Projection:
         if torch.compiler.is_compiling() or torch._C._is_tracing():
-            fused = self._in_kernels and not arguments.context and (arguments.operator is None or arguments.x.is_cpu)
-            found = export.project(self._key, self.archive, *arguments[:6], list(arguments.context))
+            inputs = self._key, self.archive, *arguments[:6], list(arguments.context)
+            fused = self._in_kernels and (arguments.operator is None or arguments.x.is_cpu)
+            if arguments.context:
+                fused = bool(export.fused(*inputs).numel() > 0)
+            found = export.project(*inputs)
             return Projection(found[0], found[1], found[2], found[3], found[4], found[5], fused)
         return Projection(*self.project(arguments)[0])
 

@@ -13,10 +13,10 @@ from thesis_ext.projection.anchors import MAX_STARTS
 from thesis_ext.projection.arguments import Arguments, inspect_for
 from thesis_ext.projection.call import Projector, full_precision, project
 from thesis_ext.projection.decoder import Inspection, MissingContextError, inspect_problem
+from thesis_ext.projection.fusion import fuse
 from thesis_ext.projection.losses import CellLoss, resolve_loss
-from thesis_ext.projection.plan import NOT_WARM, Planner, find_obstacle
+from thesis_ext.projection.plan import NOT_WARM, Planner
 from thesis_ext.projection.problem import Problem
-from thesis_ext.projection.program import dense_layers
 from thesis_ext.projection.result import Projection
 from thesis_ext.projection.settings import Settings
 from thesis_ext.projection.snapshot import Snapshot
@@ -25,7 +25,15 @@ from thesis_ext.projection.solvers import QuasiNewtonSolver, Solver
 if TYPE_CHECKING:
     from thesis_ext.projection.frozen import FrozenProjection
 
-_DEFAULTS = {"loss": "l2", "starts": None, "bounds": None, "prior": None, "gradient": "implicit", "seed": 0}
+_DEFAULTS = {
+    "loss": "l2",
+    "starts": None,
+    "bounds": None,
+    "prior": None,
+    "gradient": "implicit",
+    "seed": 0,
+    "backend": "auto",
+}
 OPTIONS = ("decoder", "operator", "solver", "anchors", *_DEFAULTS)
 
 
@@ -33,7 +41,7 @@ class ManifoldProjection(Projector):
     """For each point x, finds the latent t with which a decoder f fits it best, and returns f(t).
 
     It minimises Σ weight·loss(A f(t) − x) + Σ prior·(t − prior_mean)² over the observed cells. The decoder is used as
-    it would run in eval mode, and is never changed. A float32 MLP runs in fused native kernels; anything else runs the
+    it would run in eval mode, and is never changed. Most float32 networks run in fused native kernels; anything else runs the
     same solver through autograd. The layer's repr says which, and why.
 
     Args:
@@ -53,6 +61,7 @@ class ManifoldProjection(Projector):
             with too few observations to determine its latent.
         gradient: How `points` is differentiated: "implicit", exactly, or "identity", as if it were x (BPDA).
         seed: Seeds the anchors. Torch's global generator is never used.
+        backend: "auto" takes the faster path. "autograd" never fuses, and "fused" raises ValueError if it cannot.
 
     The options other than `latent_shape` are attributes of the same names, and may be changed between calls.
     """
@@ -74,6 +83,7 @@ class ManifoldProjection(Projector):
         prior: Any = None,
         gradient: Literal["implicit", "identity"] = "implicit",
         seed: int = 0,
+        backend: Literal["auto", "fused", "autograd"] = "auto",
     ) -> None:
         super().__init__()
         if not callable(decoder):
@@ -86,6 +96,7 @@ class ManifoldProjection(Projector):
             "anchors", None if anchors is None else options.checked_anchors(anchors, self.latent_shape)
         )
         self.starts, self.bounds, self.prior, self.gradient, self.seed = starts, bounds, prior, gradient, seed
+        self.backend = backend
         self.problem(), self.settings()
         self._forget()
 
@@ -115,6 +126,8 @@ class ManifoldProjection(Projector):
             raise TypeError(f"expected solver to be a QuasiNewtonSolver or an AdamSolver, got {self.solver!r}")
         if self.gradient not in ("implicit", "identity"):
             raise ValueError(f"expected gradient to be 'implicit' or 'identity', got {self.gradient!r}")
+        if self.backend not in ("auto", "fused", "autograd"):
+            raise ValueError(f"expected backend to be 'auto', 'fused' or 'autograd', got {self.backend!r}")
         return Settings(
             self.latent_shape,
             self.solver,
@@ -122,6 +135,7 @@ class ManifoldProjection(Projector):
             None if self.bounds is None else options.flat_bounds(self.bounds, self.latent_shape),
             options.flat_prior(self.prior, self.latent_shape),
             whole_number("seed", self.seed, 0, 2**64 - 1),
+            self.backend,
         )
 
     def _solve(self, arguments: Arguments) -> Projection:
@@ -151,7 +165,7 @@ class ManifoldProjection(Projector):
         planner, anchors, device = self._planner, self.anchors, inspection.predictions.device
         if cuda.is_capturing(device):
             if planner is None or not planner.snapshot.resembles(inspection, settings, anchors):
-                raise RuntimeError(NOT_WARM if inspection.operations else Planner.not_captured(inspection.obstacle))
+                raise RuntimeError(NOT_WARM if inspection.traces else Planner.not_captured(inspection.obstacle))
             self._captured[id(planner)] = planner
             return planner
         if planner is not None and planner.snapshot.matches(inspection, settings, anchors):
@@ -191,14 +205,11 @@ class ManifoldProjection(Projector):
         try:
             with torch.inference_mode(False), torch.no_grad():
                 inspection = inspect_problem(self.problem(), self.settings(), torch.empty(0))
-                obstacle = find_obstacle(
-                    inspection, dense_layers(inspection.operations) if inspection.operations else None
-                )
+                path = fuse(Snapshot(inspection, self.settings(), None, copy=False)).describe()
         except MissingContextError:
-            obstacle = "it has a context"
+            path = "known after a call with its context" if self._planner is None else self._planner.fusion.describe()
         except Exception as error:  # Printing a broken model must still work.
-            obstacle = str(error)
-        path = "fused" if obstacle is None else f"autograd, because {obstacle}"
+            path = f"autograd, because {error}"
         shown = {name: repr(getattr(self, name)) for name in _DEFAULTS if name not in self._modules}
         changed = [f"{name}={text}" for name, text in shown.items() if text != repr(_DEFAULTS[name])]
         return ", ".join([f"latent_shape={self.latent_shape}", f"solver={self.solver}", *changed, f"path: {path}"])

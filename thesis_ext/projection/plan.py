@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -10,16 +9,15 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops import mlp as mlp_ops
 from thesis_ext._ops.descent import CLOSE_FIT, Method
-from thesis_ext._ops.mlp import Dense, Mlp, pack_mlp, quantize_mlp
+from thesis_ext._ops.program import Packed, as_layers, quantize
 from thesis_ext.projection.backends import Autograd, Backend, Fused, count_rows_per_pass
-from thesis_ext.projection.decoder import Inspection, agree, check_rows_are_independent
+from thesis_ext.projection.decoder import Inspection
 from thesis_ext.projection.default_prior import DefaultPrior, underdetermined
+from thesis_ext.projection.fusion import fuse, lower_snapshot
 from thesis_ext.projection.latent_space import MOST_PRECONDITIONED, LatentSpace
 from thesis_ext.projection.losses import L1, L2, CellLoss
 from thesis_ext.projection.problem import Batch
-from thesis_ext.projection.program import Operation, as_matrix, dense_layers
 from thesis_ext.projection.snapshot import Snapshot
 from thesis_ext.projection.solvers import AdamSolver, Solver
 from thesis_ext.projection.starts import NearestAnchors, Starts
@@ -88,19 +86,10 @@ class Planner:
         self.prior = like.new_tensor(prior or 0.0).expand(self.space.dim).contiguous()
         self.cells, self.measured = inspection.predictions[0].numel(), inspection.problem.operator is not None
         self.outputs = math.prod(inspection.point_shape)
-        self.operator = self._operator_as_matrix() if snapshot.operations and self.measured else []
-        self.layers = dense_layers([*snapshot.operations, *self.operator]) if snapshot.operations else None
-        self.obstacle = find_obstacle(inspection, self.layers)
-        self.fused: Fused | None = None
+        self.fusion = fuse(snapshot)
+        self.fused, self.obstacle = self.fusion.kernels, self.fusion.obstacle
+        self.layers = self.fusion.lowered and as_layers(self.fusion.lowered.model)
         self._plans: dict[Request | tuple[Request, Solver], Plan] = {}
-
-        predictions = inspection.probe.predict(snapshot.problem)
-        if self.obstacle is not None or not inspection.fingerprint:
-            check_rows_are_independent(snapshot.problem, inspection.probe, predictions)
-        if self.obstacle is None and snapshot.operations is not None:
-            self.fused = self._pack(snapshot.operations)
-            if not agree(predictions.reshape(2, -1), mlp_ops.decode(self.fused.model, like), rounding=1e-4, slack=1e-2):
-                self.fused, self.layers, self.obstacle = None, None, "the kernels do not reproduce its output"
 
     def request(self, batch: Batch) -> Request:
         own_operator, dim = batch.operator is not None, self.space.dim
@@ -144,20 +133,12 @@ class Planner:
 
     def repacked(self, plan: Plan, inspection: Inspection) -> Plan:
         """For a CUDA graph, which then packs the weights itself, and projects onto those of each replay."""
-        if not isinstance(plan.backend, Fused) or inspection.operations is None:
+        if not isinstance(plan.backend, Fused) or not inspection.traces:
             raise RuntimeError(self.not_captured(self.obstacle or "it has an operator for each row"))
         with torch.no_grad():
-            return plan._replace(backend=self._pack(inspection.operations))
-
-    def _pack(self, operations: Sequence[Operation]) -> Fused:
-        decoder = pack_mlp(dense_layers(operations), backward=False) if self.operator else None
-        return Fused(pack_mlp(dense_layers([*operations, *self.operator])), decoder)
-
-    def _operator_as_matrix(self) -> list[Operation]:
-        operator = self.snapshot.problem.operator
-        if callable(operator):
-            return [as_matrix(operator, self.prior.new_empty(self.snapshot.inspection.point_shape))]
-        return [Operation("linear", (operator, None))]
+            return plan._replace(
+                backend=Fused.of(lower_snapshot(Snapshot(inspection, self.settings, None, copy=False)))
+            )
 
     def fused_for(self, own_operator: bool) -> Fused | None:
         return None if self.fused is None or (own_operator and self.fused.model.on_gpu) else self.fused
@@ -276,12 +257,12 @@ class Planner:
         return Autograd(count_rows_per_pass(self.snapshot.problem, self.snapshot.inspection.probe))
 
     @cached_property
-    def _quantized(self) -> Mlp | None:
-        return self.fused and quantize_mlp(self.fused.model)
+    def _quantized(self) -> Packed | None:
+        return self.fused and quantize(self.fused.model)
 
     @cached_property
     def _survey(self) -> Survey:
-        weights = sum(layer.weight.numel() for layer in self.layers) if self.fused and self.layers else None
+        weights = self.fused and self.fused.products
         decode = partial((self.fused or self.autograd).predict, self.snapshot.problem)
         return Survey(decode, self.space, self.cells, weights, self.snapshot.anchors, self.prior)
 
@@ -293,14 +274,6 @@ class Planner:
         return typical_anchors(self.space, self.snapshot.anchors) or typical_draw(
             self.space, torch.ones_like(self.prior)
         )
-
-
-def find_obstacle(inspection: Inspection, layers: Sequence[Dense] | None) -> str | None:
-    """Why the fused kernels cannot run the inspected problem, whose operations fold into `layers`; None if they can."""
-    if not layers:
-        return inspection.obstacle
-    dtype = inspection.predictions.dtype
-    return mlp_ops.obstacle("search", layers) if dtype == torch.float32 else f"it is in {dtype}"
 
 
 def _is_uneven(weight: Tensor) -> bool:

@@ -1,16 +1,27 @@
 """Recording the torch calls that the user's functions make: which tensors they read, and what they do to them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 # These tell nothing about a tensor's values.
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
-    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")
 }
+# These read only the shape, dtype or device of their operands after so many.
+_OPERANDS_READ = {
+    **dict.fromkeys([Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as], 1),
+    **dict.fromkeys([Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.zeros_like, torch.ones_like], 0),
+}
+
+
+def is_query(function: Any) -> bool:
+    return function in _QUERIES
 
 
 class Call(NamedTuple):
@@ -27,6 +38,36 @@ class Call(NamedTuple):
     def operands(self) -> Iterator[Any]:
         return leaves([*self.args, *self.kwargs.values()])
 
+    def inputs(self) -> Iterator[Any]:
+        """The operands whose values it reads."""
+        if self.function is Tensor.new_tensor:
+            return itertools.islice(self.operands(), 1, None)
+        return itertools.islice(self.operands(), _OPERANDS_READ.get(self.function))
+
+    def is_in_place(self) -> bool:
+        name = self.name
+        is_augmented = name.startswith("__i") and name not in ("__invert__", "__int__", "__index__", "__iter__")
+        is_named = is_augmented or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        return is_named or bool(self.kwargs.get("inplace")) or "out" in self.kwargs
+
+
+class Lineage:
+    """The tensors that descend from one, through the calls so far."""
+
+    def __init__(self, origin: Tensor) -> None:
+        self._tensors, self.calls = {id(origin): origin}, 0  # Holding them keeps their ids from being reused.
+        self.tensors = self._tensors.values()
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._tensors
+
+    def is_read_by(self, call: Call) -> bool:
+        return not self._tensors.keys().isdisjoint(map(id, call.inputs()))
+
+    def add(self, result: Any) -> None:
+        self._tensors.update({id(value): value for value in leaves([result]) if isinstance(value, Tensor)})
+        self.calls += 1
+
 
 def leaves(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
@@ -34,6 +75,15 @@ def leaves(values: Iterable[Any]) -> Iterator[Any]:
             yield from leaves(value)
         else:
             yield value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Plain lists, tuples and dicts like these, with `function` applied to all else in them."""
+    if type(value) in (list, tuple):
+        return type(value)([map_leaves(function, item) for item in value])
+    if type(value) is dict:
+        return {name: map_leaves(function, item) for name, item in value.items()}
+    return function(value)
 
 
 class Recorder(TorchFunctionMode):
@@ -49,7 +99,7 @@ class Recorder(TorchFunctionMode):
                 "track_running_stats=True, or .eval() if a function reaches it through a closure"
             )
         result = func(*args, **kwargs)
-        if func not in _QUERIES:
+        if not is_query(func):
             self.calls.append(Call(func, args, kwargs, result))
         return result
 

@@ -14,6 +14,7 @@ class Settings(NamedTuple):
     bounds: Bounds | None
     prior: float | tuple[float, ...] | None  # One number, or one for each coordinate. None lets the layer choose.
     seed: int
+    backend: str = "auto"
 
     @property
     def chooses_prior(self) -> bool:

@@ -11,7 +11,6 @@ from thesis_ext._ops.native import same_contents
 from thesis_ext.projection.decoder import Inspection, agree, rebind
 from thesis_ext.projection.eval_view import by_id
 from thesis_ext.projection.problem import Problem
-from thesis_ext.projection.program import Operation, weights_of
 from thesis_ext.projection.settings import Settings
 
 
@@ -27,9 +26,8 @@ class Snapshot:
         self.tensors = self._copies[: len(inspection.tensors)]
         self.anchors = None if anchors is None else self._copies[-1]
         copies = by_id(zip(originals, self._copies, strict=True))
-        self.operations: list[Operation] | None = inspection.operations and [
-            operation._replace(tensors=tuple(copies.get(id(tensor)) for tensor in operation.tensors))
-            for operation in inspection.operations
+        self.traces = [
+            trace._replace(constants=[copies[id(tensor)] for tensor in trace.constants]) for trace in inspection.traces
         ]
 
     @cached_property
@@ -53,7 +51,7 @@ class Snapshot:
 def _watched(inspection: Inspection, anchors: Tensor | None) -> list[Tensor]:
     """The user's tensors, then any weights that the decoder computes from them, then the anchors."""
     own = set(map(id, inspection.tensors))
-    computed = [tensor for tensor in weights_of(inspection.operations or ()) if id(tensor) not in own]
+    computed = [tensor for trace in inspection.traces for tensor in trace.constants if id(tensor) not in own]
     return [*inspection.tensors, *computed, *([] if anchors is None else [anchors])]
 
 
@@ -61,7 +59,9 @@ def _outline(inspection: Inspection, settings: Settings, tensors: Sequence[Tenso
     latents, context = inspection.probe
     loss = None if callable(inspection.problem.loss) else inspection.problem.loss
     forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (latents, *context, *tensors)]
-    return settings, loss, inspection.obstacle, inspection.signature, forms
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    flow = [(trace[:-1], [places[id(tensor)] for tensor in trace.constants]) for trace in inspection.traces]
+    return settings, loss, inspection.obstacle, inspection.signature, forms, flow
 
 
 def _same_values(tensors: Sequence[Tensor], copies: Sequence[Tensor]) -> bool:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops.descent import NO_PAUSE, Descent
 from thesis_ext._ops.decode import Prior
+from thesis_ext._ops.descent import NO_PAUSE, Descent
 from thesis_ext.projection.backends import Fit, Fused
 from thesis_ext.projection.default_prior import DefaultPrior
 from thesis_ext.projection.plan import Plan

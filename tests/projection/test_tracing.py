@@ -1,0 +1,331 @@
+"""Decoders as people write them, traced into programs, against the decoders themselves in float64."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import thesis_ext as tx
+from tests.projection.decoders import normal
+from thesis_ext._ops.program import Kind
+from thesis_ext.projection.interpreter import converted, interpret
+
+
+class Net(nn.Module):
+    """`body(m, t, *context)` names each layer where it uses it: `m.layer("a", nn.Linear, 3, 4)(t)`."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.layers, self.numbers = body, nn.ModuleDict(), nn.ParameterDict()
+
+    def layer(self, name, kind, *args, **kwargs):
+        if name not in self.layers:
+            self.layers[name] = layer = kind(*args, **kwargs).eval()
+            if "Norm" in kind.__name__:
+                for tensor in (*layer.parameters(), *layer.buffers()):
+                    tensor.data.copy_(0.5 + torch.rand(tensor.shape))
+        return self.layers[name]
+
+    def dense(self, name, x, width):
+        return self.layer(name, nn.Linear, x.shape[-1], width)(x)
+
+    def conv(self, name, x, width, *args, kind=nn.Conv2d, **kwargs):
+        return self.layer(name, kind, x.shape[1], width, *args, **kwargs)(x)
+
+    def number(self, name, *shape):
+        return (
+            self.numbers.setdefault(name, 0.5 + torch.rand(shape)) if name not in self.numbers else self.numbers[name]
+        )
+
+    def forward(self, t, *context):
+        return self.body(self, t, *context)
+
+
+def check(body, shape=(3,), context=(), operator=None):
+    """Returns the program, whose values and gradients are the decoder's own, as is the kernels' answer."""
+    decoder, latents = Net(body), normal(5, *shape)
+    with torch.no_grad():
+        x = decoder(latents.clone(), *context)
+        x = x if operator is None else operator(x)
+    layer = tx.ManifoldProjection(decoder, shape, operator=operator, backend="fused")
+    result = layer.solve(x, init=latents + 0.01, context=context)
+    assert result.fused and (result.distance < 1e-2 * x.flatten(1).norm(dim=1)).all()
+    assert_close(result.points, decoder(result.latents.clone(), *context), atol=1e-5, rtol=1e-4)
+
+    fusion, leaf = layer._planner.fusion, latents.double().requires_grad_()
+    flat = fusion.kernels.read(layer.problem(), context)
+    program = converted(fusion.lowered.model, torch.float64)
+    actual = interpret(program, leaf.flatten(1), None if flat is None else flat.double())
+    expected = copy.deepcopy(decoder).double()(
+        leaf.clone(), *(c.double() if c.is_floating_point() else c for c in context)
+    )
+    expected = (expected if operator is None else operator(expected)).flatten(1)
+    seed = normal(*actual.shape, seed=4).double()
+    assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+    assert_close(*(torch.autograd.grad(each, leaf, seed)[0] for each in (actual, expected)), atol=1e-4, rtol=1e-4)
+    return program
+
+
+def kinds(program):
+    return " ".join(op.kind.name.lower() for op in program[1:])
+
+
+def residual(m, t):
+    h = m.dense("in", t, 20)
+    for i in "ab":
+        h = h + m.dense(i + "2", functional.gelu(m.dense(i + "1", m.layer(i, nn.LayerNorm, 20)(h), 33)), 20)
+    return m.dense("out", h, 9)
+
+
+def in_place(m, t):
+    skip = m.dense("a", t, 7)
+    h = m.dense("b", skip, 7)
+    h += skip
+    h *= 0.5
+    return m.dense("c", h.tanh_(), 9).sub_(1)
+
+
+def unused_head(m, t):
+    h = m.dense("a", t, 12).tanh()
+    mean, log_scale = m.dense("b", h, 18).chunk(2, dim=1)
+    return (mean.sigmoid(), log_scale.exp(), m.dense("c", h, 4).erf())[0]
+
+
+def film(m, t):
+    gain, shift = m.dense("map", t, 16)[:, None].split(8, dim=-1)
+    return m.dense("out", torch.sin(gain * m.dense("in", m.number("grid", 11, 2), 8) + shift), 3)
+
+
+def siren(m, t):
+    h = torch.cat([t[:, None].expand(-1, 13, -1), m.number("grid", 13, 2).expand(len(t), -1, -1)], dim=-1)
+    return m.dense("c", torch.sin(3 * m.dense("b", torch.sin(3 * m.dense("a", h, 17)), 17)), 1).squeeze(-1)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (residual, "dense norm dense dense norm dense dense dense"),
+        (unused_head, "dense dense"),
+        (lambda m, t: m.dense("a", t, 9).sigmoid() * m.number("s", 9) + m.number("b", 9), "dense scale"),
+        (lambda m, t: m.dense("a", (t - m.number("m", 3)) / m.number("s", 3), 9) * 2 - 1, "dense"),
+        (lambda m, t: m.dense("b", torch.cat([m.dense("a", t, 8).tanh(), t], 1), 9), "dense dense dense"),
+        (lambda m, t: m.dense("a", t, 9).softmax(-1) @ m.number("A", 9, 30), "dense softmax dense"),
+        (siren, "constant dense dense scale dense dense"),
+    ],
+)
+def test_scales_sums_and_unused_heads_cost_no_operation(body, expected):
+    assert kinds(check(body)) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        in_place,
+        film,
+        lambda m, t: 1 - torch.cos(m.dense("a", t, 9)) / 3,
+        lambda m, t: torch.sub(m.number("c", 9), m.dense("a", t, 9), alpha=2).neg(),
+        lambda m, t: torch.add(m.dense("a", t, 9).square(), m.dense("b", t, 9) ** 2, alpha=-0.5) + m.dense("c", t, 9),
+        lambda m, t: (h := m.dense("a", t, 9)) * h.sigmoid() + h + h,
+        lambda m, t: m.dense("a", t, 9) * m.dense("b", t, 1).tanh(),
+        lambda m, t: m.dense("a", t, 9) * torch.tensor(2.0) + torch.ones_like(m.dense("b", t, 9)),
+        lambda m, t: m.layer("n", nn.LayerNorm, 11, bias=False)(torch.cat([m.dense("a", t, 8).tanh(), t], 1)),
+        lambda m, t: functional.layer_norm(m.dense("a", t, 12).view(-1, 3, 4), (3, 4)),
+        lambda m, t: functional.layer_norm(m.dense("a", t, 24).view(-1, 3, 8), (8,)),
+        lambda m, t: functional.softmax(m.dense("a", t, 12).view(-1, 3, 4), dim=1),
+        lambda m, t: torch.cat([(h := m.dense("a", t, 12))[:, :5].softmax(1), h[:, 5:9].tanh(), h[:, 9:]], 1),
+        lambda m, t: torch.stack([m.dense("a", t, 10).sin(), m.dense("b", t, 10).cos()], dim=-1),
+        lambda m, t: torch.stack([m.dense("a", t, 10).tanh(), m.dense("b", t, 10)], dim=1).flip(2),
+        lambda m, t: m.dense("b", m.dense("a", t[:, [2, 0, 1]], 14).tanh()[:, 1::2], 9),
+        lambda m, t: m.dense("a", t, 30).softmax(1)[:, torch.tensor([4, 4, 9, 0, 29])],
+        lambda m, t: m.dense("a", torch.cat([t, t.new_ones(len(t), 2), t], 1), 9).roll(2, 1),
+        lambda m, t: functional.pad(m.dense("a", t, 9).tanh(), (2, 1)),
+        lambda m, t: m.dense("a", t, 5)[:, None].tanh() + m.number("positions", 4, 5),
+        lambda m, t: m.dense("a", t, 4)[:, :, None] * m.dense("b", t, 5)[:, None],
+        lambda m, t: m.dense("a", t, 9) @ m.number("v", 9, 4) @ m.number("w", 4, 7),
+    ],
+)
+def test_arithmetic_and_rearranging(body):
+    check(body)
+
+
+def dcgan(m, t):
+    h = t.view(-1, 3, 1, 1)
+    for name, width, *window in (("a", 18, 3), ("b", 9, 4, 2, 1)):
+        h = m.conv(name, h, width, *window, bias=False, kind=nn.ConvTranspose2d)
+        h = functional.relu(m.layer(name + "n", nn.BatchNorm2d, width)(h), inplace=True)
+    return m.conv("c", h, 3, 4, 2, 1, kind=nn.ConvTranspose2d).tanh()
+
+
+def image(m, t, channels=12):
+    return m.layer("bn", nn.BatchNorm2d, channels)(m.dense("in", t, channels * 12).view(-1, channels, 3, 4)).tanh()
+
+
+def diffusion_block(m, t):
+    h = m.conv("first", image(m, t), 24, 3, padding=1)
+    h = h + m.conv("a", functional.silu(m.layer("g", nn.GroupNorm, 8, 24)(h)), 24, 3, padding="same")
+    h = m.conv("up", functional.interpolate(h, scale_factor=2.0), 40, 3, padding=1)
+    return m.conv("out", functional.silu(m.layer("h", nn.GroupNorm, 2, 40)(h)), 2, 3, padding=1)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "body",
+    [
+        dcgan,
+        diffusion_block,
+        lambda m, t: m.conv("a", image(m, t), 20, 1).flatten(1),
+        lambda m, t: m.dense("b", m.conv("a", image(m, t), 9, 2).tanh().flatten(1), 9),
+        lambda m, t: m.conv("a", image(m, t), 5, (2, 3), padding="same", dilation=(1, 2)),
+        lambda m, t: m.conv("a", image(m, t, 2), 17, 3, 2, 1, padding_mode="reflect"),
+        lambda m, t: m.conv("a", functional.pad(image(m, t), (1, 0, 2, 1)), 9, 3, padding="valid"),
+        lambda m, t: m.conv("a", image(m, t), 10, 3, 2, 1, output_padding=1, dilation=2, kind=nn.ConvTranspose2d),
+        lambda m, t: functional.pixel_shuffle(m.conv("a", image(m, t), 8, 3, padding=1), 2).sigmoid()[..., 1:, :-1],
+        lambda m, t: m.conv("b", torch.cat([h := image(m, t), m.conv("a", h, 5, 3, padding=1).tanh()], 1), 3, 2),
+        lambda m, t: m.conv("a", functional.interpolate(image(m, t), (7, 9), mode="bilinear"), 2, 3),
+        lambda m, t: functional.interpolate(image(m, t, 3), scale_factor=2, mode="bicubic", align_corners=True),
+        lambda m, t: functional.interpolate(image(m, t), scale_factor=3).sigmoid() * m.number("mask", 9, 12),
+        lambda m, t: functional.avg_pool2d(image(m, t), 3, 1, 1) + functional.avg_pool2d(image(m, t), (3, 4)),
+        lambda m, t: m.conv("a", image(m, t), 9, 1) * m.dense("style", t, 9)[..., None, None],
+        lambda m, t: m.conv("a", image(m, t), 9, 3, padding=1).softmax(1),
+        lambda m, t: m.conv(
+            "b", m.conv("a", image(m, t).flatten(2), 9, 3, kind=nn.Conv1d).tanh(), 2, 4, 2, kind=nn.ConvTranspose1d
+        ),
+        lambda m, t: m.conv("a", image(m, t).view(-1, 6, 2, 3, 4), 2, 2, 2, kind=nn.ConvTranspose3d),
+    ],
+)
+def test_convolutions(body):
+    check(body)
+
+
+def test_a_latent_that_is_an_image():
+    check(lambda m, t: m.conv("b", m.conv("a", t, 9, 3, padding=1).tanh(), 4, 3, padding=1), (2, 3, 3))
+
+
+def test_an_enlarged_image_is_multiplied_at_its_old_size():
+    program = check(lambda m, t: m.conv("a", functional.interpolate(image(m, t, 64), scale_factor=2), 64, 3, padding=1))
+    assert [op.sites for op in program if op.kind == Kind.DENSE] == [1, 12]
+
+
+LABELS, POINTS = torch.tensor([0, 3, 1, 1, 2]), normal(5, 21, 2)
+
+
+def deep_sdf(m, t, points):
+    inputs = torch.cat([t.repeat_interleave(points.shape[1], dim=0), points.reshape(-1, 2)], dim=1)
+    h = m.dense("b", torch.cat([m.dense("a", inputs, 14).tanh(), inputs], dim=1), 14).tanh()
+    return m.dense("c", h, 4).view(len(t), -1, 4)[..., 1]
+
+
+def encoded(m, t, points):
+    waves = torch.cat([wave(points * 2**k) for k in range(5) for wave in (torch.sin, torch.cos)], dim=2)
+    return m.dense("b", m.dense("a", torch.cat([waves, t[:, None].expand(-1, waves.shape[1], -1)], 2), 9).tanh(), 2)
+
+
+def written_into_a_buffer(m, t, labels):
+    buffer = t.new_zeros(len(t), 6)
+    buffer[:, 1:5].copy_(functional.one_hot(labels, 4))
+    return m.dense("a", torch.cat([t, buffer], 1), 9).tanh()
+
+
+def label_planes(m, t, labels):
+    planes = functional.one_hot(labels, 4).to(t)[..., None, None].expand(-1, -1, 3, 4)
+    return m.conv("a", torch.cat([image(m, t), planes], 1), 2, 3, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("body", "context"),
+    [
+        (lambda m, t, y: m.dense("a", torch.cat([t, functional.one_hot(y, 4).type_as(t)], 1), 9).tanh(), [LABELS]),
+        (lambda m, t, y: (m.dense("a", t, 9) + m.layer("e", nn.Embedding, 4, 9)(y)).tanh(), [LABELS]),
+        (lambda m, t, y: m.layer("e", nn.Embedding, 4, 9)(y) * m.dense("a", t, 9) - y[:, None], [LABELS]),
+        (lambda m, t, y: m.dense("a", t, 9), [LABELS]),
+        (lambda m, t, y, p: m.dense("a", t * (1 + y[:, None]), 21).tanh() * p[..., 0], [LABELS, POINTS]),
+        (lambda m, t, p: m.dense("b", (m.dense("t", t, 8)[:, None] + m.dense("p", p, 8)).sin(), 1), [POINTS]),
+        (written_into_a_buffer, [LABELS]),
+        (label_planes, [LABELS]),
+        (deep_sdf, [POINTS]),
+        (encoded, [POINTS]),
+    ],
+)
+def test_contexts(body, context):
+    check(body, context=tuple(context))
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda points: functional.avg_pool2d(points.view(-1, 1, 48, 48), 4),
+        lambda points: functional.conv2d(points.view(-1, 1, 48, 48), points.new_ones(1, 1, 3, 3) / 9, stride=2),
+        lambda points: points[:, ::7].square(),
+    ],
+)
+def test_operators_on_large_points(operator):
+    check(lambda m, t: m.dense("a", t, 48 * 48).tanh(), operator=operator)
+
+
+def random_step(m, name, rng, h, other):
+    width = h.shape[1]
+    steps = [
+        lambda: m.dense(name, h, rng.randint(6, 40)),
+        lambda: rng.choice([torch.tanh, torch.sin, functional.silu, functional.softplus])(h),
+        lambda: h * m.number(name, width),
+        lambda: m.number(name, width) - h / 2,
+        lambda: h + (other if other.shape == h.shape else m.dense(name, other, width)),
+        lambda: m.dense(name, other, width).sigmoid() * h,
+        lambda: torch.cat(rng.sample([h, other], 2), dim=1),
+        lambda: h[:, rng.randint(0, 1) : -1],
+        lambda: h.flip(1),
+        lambda: m.layer(name, nn.LayerNorm, width)(h),
+        lambda: m.layer(name, nn.BatchNorm1d, width)(h),
+        lambda: h.softmax(1) * width,
+    ]
+    return rng.choice(steps)()
+
+
+def random_body(seed):
+    def body(m, t):
+        rng, values = random.Random(seed), [t, m.dense("in", t, 12)]
+        for name in map(str, range(rng.randint(2, 9))):
+            values.append(random_step(m, name, rng, values[-1], rng.choice(values)))
+        return values[-1]
+
+    return body
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_decoders(seed):
+    check(random_body(seed))
+
+
+def test_a_decoder_that_branches_on_its_context_is_not_fused():
+    decoder = Net(lambda m, t, y: m.dense("a", t, 9) * (2 if y.max() > 2 else 1))
+    x = decoder(normal(5, 3), LABELS).detach()
+    layer = tx.ManifoldProjection(decoder, 3)
+    assert not layer.solve(x, context=LABELS).fused
+    assert "autograd, because it calls __bool__ on its context" in repr(layer)
+
+
+def test_a_change_of_wiring_is_noticed_under_a_context():
+    def body(m, t, y):
+        both = m.dense("a", t, 9), m.dense("b", t, 9)
+        return both[m.chosen] + y[:, None]
+
+    decoder, latents = Net(body), normal(5, 3)
+    layer = tx.ManifoldProjection(decoder, 3)
+    for decoder.chosen in (0, 1):
+        assert layer.solve(decoder(latents, LABELS).detach(), context=LABELS).distance.max() < 1e-3
+
+
+def test_the_backend_can_be_forced():
+    fusable, other = Net(residual), Net(lambda m, t: m.dense("a", t, 9).erf())
+    x = fusable(normal(2, 3)).detach() + other(normal(2, 3)).detach() / 10
+    layer = tx.ManifoldProjection(fusable, 3, backend="autograd")
+    assert not layer.solve(x).fused and not layer.freeze().solve(x).fused
+    assert "autograd, because backend='autograd' asks for it" in repr(layer)
+    with pytest.raises(ValueError, match="backend='fused' cannot run this problem, because it calls erf"):
+        tx.ManifoldProjection(other, 3, backend="fused")(x)
+    with pytest.raises(ValueError, match="expected backend to be"):
+        tx.ManifoldProjection(fusable, 3, backend="cuda")

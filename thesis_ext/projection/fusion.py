@@ -1,0 +1,62 @@
+"""Whether the kernels run a problem or autograd does, and why."""
+
+from typing import NamedTuple
+
+import torch
+
+from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.program import obstacle
+from thesis_ext.projection.backends import Fused
+from thesis_ext.projection.decoder import agree, check_rows_are_independent
+from thesis_ext.projection.operators import as_matrix
+from thesis_ext.projection.snapshot import Snapshot
+from thesis_ext.projection.tracing import Lowered, NotFusedError, lower
+
+
+class Fusion(NamedTuple):
+    lowered: Lowered | None  # It may exist although the kernels do not run it.
+    kernels: Fused | None
+    obstacle: str | None
+
+    def describe(self) -> str:
+        return "fused" if self.obstacle is None else f"autograd, because {self.obstacle}"
+
+
+def fuse(snapshot: Snapshot) -> Fusion:
+    """Also checks that the functions give one prediction for one latent."""
+    inspection, backend = snapshot.inspection, snapshot.settings.backend
+    probe, lowered = inspection.probe, None
+    predictions = probe.predict(snapshot.problem)
+    if not inspection.fingerprint:
+        check_rows_are_independent(snapshot.problem, probe, predictions)
+    try:
+        if backend == "autograd":
+            raise NotFusedError("backend='autograd' asks for it")
+        lowered = lower_snapshot(snapshot)
+        if predictions.dtype != torch.float32:
+            raise NotFusedError(f"it is in {predictions.dtype}")
+        if (reason := obstacle("search", lowered.model)) is not None:
+            raise NotFusedError(reason)
+        fused = Fused.of(lowered)
+        found = kernels.decode(fused.model, probe.latents, fused.read(snapshot.problem, probe.context))
+        if not agree(predictions.reshape(2, -1), found, rounding=1e-4, slack=1e-2):
+            lowered = None
+            raise NotFusedError("the kernels do not reproduce its output")
+    except NotFusedError as error:
+        if inspection.fingerprint:
+            check_rows_are_independent(snapshot.problem, probe, predictions)
+        if backend == "fused":
+            raise ValueError(f"backend='fused' cannot run this problem, because {error}") from None
+        return Fusion(lowered, None, str(error))
+    return Fusion(lowered, fused, None)
+
+
+def lower_snapshot(snapshot: Snapshot) -> Lowered:
+    inspection = snapshot.inspection
+    if not snapshot.traces:
+        raise NotFusedError(inspection.obstacle)
+    (decoder, *traced), like = snapshot.traces, inspection.probe.latents
+    operator = None if inspection.problem.operator is None else snapshot.problem.operator
+    if traced or operator is None:
+        return lower(decoder, traced[0] if traced else None, like)
+    return lower(decoder, as_matrix(operator, like.new_empty(inspection.point_shape)), like)
