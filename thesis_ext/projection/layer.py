@@ -41,8 +41,8 @@ class ManifoldProjection(Projector):
     """For each point x, finds the latent t with which a decoder f fits it best, and returns f(t).
 
     It minimises Σ weight·loss(A f(t) − x) + Σ prior·(t − prior_mean)² over the observed cells. The decoder is used as
-    it would run in eval mode, and is never changed. Most float32 networks run in fused native kernels; anything else runs the
-    same solver through autograd. The layer's repr says which, and why.
+    it would run in eval mode, and is never changed. Most float32 networks run in fused native kernels; anything else
+    runs the same solver through autograd. The layer's repr says which, and why.
 
     Args:
         decoder: A module or any function from (batch, *latent_shape) to (batch, *output_shape), called as

@@ -27,7 +27,7 @@ class NotFusedError(Exception):
 
 @dataclass(frozen=True)
 class Cells:
-    """One of the decoder's tensors. Its first half, in row-major order, belongs to the first of the probe's two rows."""
+    """One of the decoder's tensors. Its first half, in row-major order, is for the first of the probe's two rows."""
 
     shape: tuple[int, ...]
     place: int | Tensor  # A value whose cells are that half's, in order; or their addresses, flat and on the CPU.
@@ -126,7 +126,7 @@ class Builder:
         return self.rows(cells, cells.shape[-1] if repeats else cells.count)
 
     def settle(self, cells: Cells) -> tuple[int, Tensor | None]:
-        """A value with just these cells, for an operation on each cell, and their places in it unless they are in order."""
+        """A value with just these cells, for an operation on each, and their places in it unless they are in order."""
         if isinstance(cells.place, int):
             return cells.place, None
         value = bisect.bisect_right(self._bases, int(cells.place[0])) - 1
@@ -154,7 +154,7 @@ class Builder:
 
     def dense(self, cells: Cells, weight: Tensor, bias: Tensor | None) -> int:
         """A Linear on the last dimension. Each part of a concatenation gets a product of its own."""
-        width, depth = weight.shape
+        depth = weight.shape[1]
         if isinstance(cells.place, int) and self.ops[cells.place].width == depth:
             return self.product(cells.place, weight, bias)
         table, total = self._table(cells, depth), -1
@@ -249,10 +249,9 @@ class Builder:
                 return found
             if is_run:
                 return self.emit(Kind.SLICE, op.sites, count, input=value, source=first, count=count)
-        elif op.sites == 1 and not in_order and places.numel() <= op.cells:
-            # A Linear's outputs, seen as an image, are made in the order in which they are needed.
-            if (found := self._select(value, places.flatten(), places.numel())) is not None:
-                value, places = found, count_up(places.numel()).view(places.shape)
+        # A Linear's outputs, seen as an image, are made in the order in which they are needed.
+        elif op.sites == 1 and not in_order and (found := self._select(value, places.flatten(), places.numel())):
+            value, places = found, count_up(places.numel()).view(places.shape)
         return self._gather(value, places)
 
     def _select(self, value: int, channels: slice | Tensor, count: int) -> int | None:

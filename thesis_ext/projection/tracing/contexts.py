@@ -1,4 +1,4 @@
-"""What a decoder computes from its context alone. Torch does that once for each row, and the program reads the result."""
+"""What a decoder computes from its context alone. Torch does that once for each row, for the program to read."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -294,7 +294,7 @@ def inline(builder: Builder, input: Cells, program: Program) -> int:
     values = [builder.rows(input, program[0].width)]
     for op in program[1:]:
         operands = {name: values[old] for name in ("input", "factor", "addend") if (old := getattr(op, name)) >= 0}
-        values.append(builder.append(op._replace(**operands)))  # type: ignore[arg-type]
+        values.append(builder.append(op._replace(**operands)))
     return values[-1]
 
 
@@ -311,7 +311,7 @@ READERS: dict[Any, Reader] = {
     **named(_move, "__getitem__", "narrow", "select", "index_select", "chunk", "split", "unbind", "flip", "roll"),
     **named(_move, "cat", "concat", "concatenate", "stack", "repeat", "repeat_interleave", "tile"),
     **named(_move, "permute", "transpose", "swapaxes", "movedim", "pixel_shuffle", "pixel_unshuffle"),
-    Tensor.mT.__get__: _move,
+    Tensor.mT.__get__: _move,  # type: ignore[attr-defined]
     **named(_expand, "expand", "expand_as", "broadcast_to"),
     functional.pad: _pad,
     **dict.fromkeys([functional.dropout, functional.dropout1d, functional.dropout2d], _dropout),

@@ -31,7 +31,7 @@ def require_images(cells: Cells) -> None:
 def convolve(
     builder: Builder, images: Cells, shape: tuple[int, ...], weight: Tensor, bias: Tensor | None, window: Window
 ) -> Cells:
-    """`weight` is (outputs, inputs, *kernel). It either gathers each window and multiplies, or multiplies and scatters."""
+    """`weight` is (outputs, inputs, *kernel). It gathers each window and multiplies, or multiplies and scatters."""
     require_images(images)
     if window.groups != 1 or len(images.shape) != weight.dim():
         raise NotFusedError("it has a grouped or unbatched convolution")
