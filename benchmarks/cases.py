@@ -89,7 +89,9 @@ def deep_sdf(trained, images, labels):
     decoder = trained("sdf")[0]
     torch.manual_seed(0)
     points, x = decoders.sample_field(decoders.signed_distances(images[:100]), 500)
-    return Case("DeepSDF under L1, 500 points", decoder, (16,), x, {"loss": "l1", "prior": 0.05}, {"context": (points,)})
+    return Case(
+        "DeepSDF under L1, 500 points", decoder, (16,), x, {"loss": "l1", "prior": 0.05}, {"context": (points,)}
+    )
 
 
 def dcgan(trained, images, labels):

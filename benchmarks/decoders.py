@@ -106,10 +106,17 @@ class Siren(nn.Module):
 
 def upsampling_decoder():
     def block(inputs, outputs):
-        return nn.Upsample(scale_factor=2), nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.SiLU()
+        return (
+            nn.Upsample(scale_factor=2),
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            nn.GroupNorm(4, outputs),
+            nn.SiLU(),
+        )
 
     stem = nn.Linear(12, 32 * 49), nn.Unflatten(1, (32, 7, 7)), nn.SiLU()
-    return nn.Sequential(*stem, *block(32, 32), *block(32, 16), nn.Conv2d(16, 1, 3, padding=1), nn.Flatten(), nn.Sigmoid())
+    return nn.Sequential(
+        *stem, *block(32, 32), *block(32, 16), nn.Conv2d(16, 1, 3, padding=1), nn.Flatten(), nn.Sigmoid()
+    )
 
 
 def enlarged(images):

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from thesis_ext._ops import decode as kernels
 from thesis_ext._ops.decode import Observations, Prior
 from thesis_ext._ops.descent import Descent, Method
-from thesis_ext._ops.program import Kind, Packed, pack
+from thesis_ext._ops.program import Kind, Packed, pack, quantize
 from thesis_ext.projection.decoder import Probe
 from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.problem import Batch, Problem
@@ -49,13 +51,13 @@ class Backend(Protocol):
         """How many jobs to run at a time."""
 
 
-class Fused(NamedTuple):
+@dataclass(frozen=True)
+class Fused:
     model: Packed  # The decoder and then the problem's operator.
     decoder: Packed | None  # The decoder alone, if there is such an operator.
     contexts: ContextReader | None
     products: int  # The multiply-adds of the model's forward pass.
     sites: int  # The most that any of its values has.
-    approximation: Packed | None = None  # Of the model; its search is faster, and accurate to about three digits.
 
     @classmethod
     def of(cls, lowered: Lowered) -> "Fused":
@@ -63,6 +65,11 @@ class Fused(NamedTuple):
         decoder = None if lowered.operator is None else pack(lowered.decoder, backward=False)
         products = sum(op.cells * model[op.input].width for op in model if op.kind == Kind.DENSE)
         return cls(pack(model), decoder, lowered.contexts, products, max(op.sites for op in model))
+
+    @cached_property
+    def approximation(self) -> Packed | None:
+        """Of the model. Its search is faster, and accurate to about three digits."""
+        return quantize(self.model)
 
     def on(self, problem: Problem, batch: Batch) -> Evaluator:
         return _FusedEvaluator(self, problem.loss, batch, self.read(problem, batch.context))  # type: ignore[arg-type]

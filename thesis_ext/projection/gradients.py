@@ -50,18 +50,19 @@ class _Differentiate(torch.autograd.Function):
         ctx.record = record
         ctx.set_materialize_grads(False)
         # The snapshot has the weights' values. They are saved so that autograd objects, as usual, if they change.
-        ctx.save_for_backward(solution.latents.clone(), solution.objective.clone(), solution.status.clone(), *inputs)
+        kept = solution.points, solution.latents, solution.objective, solution.status
+        ctx.save_for_backward(*(tensor.clone() for tensor in kept), *inputs)
         return tuple(tensor.detach() for tensor in solution[:4])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
-        latents, objective, status, *inputs = ctx.saved_tensors
+        points, latents, objective, status, *inputs = ctx.saved_tensors
         count = len(ctx.record.layout.tensors())
         batch, wanted = ctx.record.layout.with_tensors(inputs[:count]).map(Tensor.detach), ctx.needs_input_grad[2:]
         # Attention's fused kernels have no second derivative.
         with torch.no_grad(), without_autocast(latents.device), sdpa_kernel(SDPBackend.MATH):
             answers = Answers(latents, objective, status)
-            gradients = _backward(ctx.record, batch, wanted[:count], answers, Upstream(*upstream))
+            gradients = _backward(ctx.record, batch, wanted[:count], answers, points, Upstream(*upstream))
         if torch.is_grad_enabled():  # create_graph=True
             zero = _NoSecondDerivative.apply(*(tensor for tensor in (*inputs, *upstream) if tensor is not None))
             gradients = [None if gradient is None else gradient + zero for gradient in gradients]
@@ -108,7 +109,7 @@ class _Totals:
 
 
 def _backward(
-    record: _Record, batch: Batch, wanted: Sequence[bool], answers: Answers, upstream: Upstream
+    record: _Record, batch: Batch, wanted: Sequence[bool], answers: Answers, points: Tensor, upstream: Upstream
 ) -> list[Tensor | None]:
     """The gradients for the batch's tensors, and then for the sources."""
     planner, totals = record.planner, _Totals(batch, wanted, sum(record.is_source))
@@ -121,7 +122,7 @@ def _backward(
         return [*totals.for_batch, *totals.for_sources]
 
     problem, leaves, owners = _problem_as_it_was(record)
-    implicit, everywhere = not is_stationary(problem, batch, upstream), torch.ones_like(rows, dtype=torch.bool)
+    implicit, everywhere = not is_stationary(problem, batch, points, upstream), torch.ones_like(rows, dtype=torch.bool)
     groups: Iterable[Minima] = [Minima(rows, problem, 1.0, answers.latents[rows], everywhere)]
     if implicit or problem.loss == L1():
         groups = finish(planner, record.request, problem, batch, rows, answers)
@@ -139,7 +140,11 @@ def _backward(
             part, inputs = totals.select(chosen)
             arriving = Upstream(*(None if gradient is None else gradient[chosen] for gradient in upstream))
             found, solvable = pull_back(
-                Block(minima.problem, minima.gain, layers, part, *at), arriving, inputs + leaves, not known_graph
+                Block(minima.problem, minima.gain, layers, part, *at),
+                arriving,
+                inputs + leaves,
+                implicit,
+                not known_graph,
             )
             _check_counted_once(leaves, found[len(inputs) :], len(totals.for_sources))
             totals.add(chosen, found, owners)

@@ -44,18 +44,36 @@ def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
 
 
-def is_stationary(problem: Problem, batch: Batch, upstream: Upstream) -> bool:
-    """Whether the results that are used stay as they are, to first order, when the latent moves."""
-    minimises_distance = problem.loss == L2() and batch.weight is None and batch.prior is None
-    return upstream.points is None and upstream.latents is None and (upstream.distance is None or minimises_distance)
+def is_stationary(problem: Problem, batch: Batch, points: Tensor, upstream: Upstream) -> bool:
+    """Whether what is differentiated stays as it is, to first order, when the latent moves.
+
+    That holds for the objective, and for `points` whose gradient is in each row a multiple of the objective's own, as
+    from mse_loss(layer(x), x).
+    """
+    is_squares = problem.loss == L2() and batch.prior is None
+    if upstream.latents is not None or (upstream.distance is not None and not (is_squares and batch.weight is None)):
+        return False
+    if upstream.points is None:
+        return True
+    if not is_squares or problem.operator is not None or batch.operator is not None:
+        return False
+    seeds, slopes = (_directions(rows) for rows in (upstream.points, batch.weigh(batch.residuals(points))))
+    across = seeds - slopes * (seeds * slopes).sum(1, keepdim=True)
+    return bool(across.norm(dim=1).max() <= 100 * torch.finfo(points.dtype).eps)
+
+
+def _directions(rows: Tensor) -> Tensor:
+    """Rows of length 1, or 0 if they are zero or have failed."""
+    rows = rows / rows.abs().amax(1, keepdim=True)
+    return (rows / rows.norm(dim=1, keepdim=True)).nan_to_num(0.0)
 
 
 def pull_back(
-    block: Block, upstream: Upstream, inputs: Sequence[Tensor], check_inputs: bool
+    block: Block, upstream: Upstream, inputs: Sequence[Tensor], implicit: bool, check_inputs: bool
 ) -> tuple[Sequence[Tensor | None], Tensor]:
     """The gradients for `inputs`, and for each row whether its Hessian could be solved."""
     problem, batch = block.problem, block.batch
-    implicit, solvable = not is_stationary(problem, batch, upstream), torch.ones_like(block.latents[:, 0]).bool()
+    solvable = torch.ones_like(block.latents[:, 0]).bool()
     with torch.enable_grad():
         latents = block.latents.detach().requires_grad_(implicit)
         points = problem.decode(latents, batch.context)

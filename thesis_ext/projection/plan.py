@@ -10,12 +10,14 @@ from torch import Tensor
 
 from thesis_ext._ops import cuda
 from thesis_ext._ops.descent import CLOSE_FIT, Method
-from thesis_ext._ops.program import Packed, as_layers, quantize
+from thesis_ext._ops.program import as_layers
+from thesis_ext.projection.anchors import GUESS_FROM_DIM, LinearMap
 from thesis_ext.projection.backends import Autograd, Backend, Fused, count_rows_per_pass
 from thesis_ext.projection.decoder import Inspection
 from thesis_ext.projection.default_prior import DefaultPrior, underdetermined
+from thesis_ext.projection.folding import Folding, fold
 from thesis_ext.projection.fusion import fuse, lower_snapshot
-from thesis_ext.projection.latent_space import MOST_PRECONDITIONED, LatentSpace
+from thesis_ext.projection.latent_space import MOST_PRECONDITIONED, LatentSpace, find_balance
 from thesis_ext.projection.losses import L1, L2, CellLoss
 from thesis_ext.projection.problem import Batch
 from thesis_ext.projection.snapshot import Snapshot
@@ -23,7 +25,6 @@ from thesis_ext.projection.solvers import AdamSolver, Solver
 from thesis_ext.projection.starts import NearestAnchors, Starts
 from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anchors, typical_draw
 
-_GUESS_FROM_DIM = 8  # From here a sample of anchors has gaps, and a linear guess often starts nearer.
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
 _QUANTIZED_TOLERANCE = 1e-4  # The tightest that a search in 16-bit integers reaches on most rows.
 _CAUTION = 0.01  # The default tolerance is at most this times the root of the preconditioner's reliability,
@@ -70,6 +71,7 @@ class Plan(NamedTuple):
     )
     default_prior: DefaultPrior | None
     chunk_jobs: int
+    folded: "tuple[LinearMap, Plan] | None" = None  # For whole rows: what makes their shorter targets, and its plan.
 
 
 class Planner:
@@ -147,27 +149,45 @@ class Planner:
     def not_captured(obstacle: str | None) -> str:
         return f"a CUDA graph can only capture a fused decoder, and this is not one: {obstacle}"
 
-    def _choose(
-        self, request: Request, solver: Solver, gains: Tensor | None = None, survey: Survey | None = None
+    def _choose(self, request: Request, solver: Solver) -> Plan:
+        """docs/architecture.md says what each choice gains."""
+        fused, folded = self.fused_for(request.own_operator), None
+        # Adam descends the objective's root, which the constant changes. A GPU cannot pick whole rows without a wait.
+        is_plain = not (request.weighted or request.own_operator or isinstance(solver, AdamSolver))
+        if fused and is_plain and not (request.incomplete and fused.model.on_gpu) and self._folding:
+            (reduce, kernels), survey = self._folding
+            whole = request._replace(incomplete=False, underdetermined=False)
+            folded = reduce, self._search(whole, solver, survey, kernels, balances=False)
+            if not request.incomplete:
+                jobs = fused.chunk_jobs(folded[1].method, self.cells) * max(1, folded[1].starts.per_row)
+                return folded[1]._replace(backend=fused, chunk_jobs=jobs, folded=folded)
+        return self._search(request, solver, None if self.has_context else self._survey, fused)._replace(folded=folded)
+
+    def _search(
+        self,
+        request: Request,
+        solver: Solver,
+        survey: Survey | None,
+        fused: Fused | None,
+        gains: Tensor | None = None,
+        balances: bool = True,
     ) -> Plan:
-        """With `gains`, the plan of the balanced detour. docs/architecture.md says what each choice gains."""
-        survey = survey or (None if self.has_context else self._survey)
+        """With `gains`, the plan of the balanced detour."""
         # Anchors are decoded once for all rows, so they cannot serve rows with their own context or operator.
         searched = None if request.init or request.own_operator else survey
         count, race = self._count_starts(request, solver, searched)
         starts = self._starts(request, solver, searched, count, gains)
-        balanced = self._balanced(request, solver, searched) if searched and gains is None else None
+        balanced = self._balanced(request, solver, searched) if searched and balances and gains is None else None
         method = self._method(solver, survey if searched or not request.few_rows else None, request)
 
-        fused = self.fused_for(request.own_operator)
-        if fused and not (request.init or balanced) and method.fields.get("tolerance", 0) >= _QUANTIZED_TOLERANCE:
-            fused = fused._replace(approximation=self._quantized)
+        is_loose = not (request.init or balanced) and method.fields.get("tolerance", 0) >= _QUANTIZED_TOLERANCE
+        approximate = bool(fused and is_loose and fused.approximation)
         backend: Backend = fused or self.autograd
         default_prior = None
         if request.underdetermined:
             shared = survey.typical_predictions if survey and not request.own_operator else None
             default_prior = DefaultPrior(self._typical, shared)
-        approximate, jobs = bool(fused and fused.approximation), backend.chunk_jobs(method, self.cells)
+        jobs = backend.chunk_jobs(method, self.cells)
         return Plan(backend, method, starts, 0 if balanced else race, approximate, balanced, default_prior, jobs)
 
     def _count_starts(self, request: Request, solver: Solver, searched: Survey | None) -> tuple[int, int]:
@@ -176,13 +196,13 @@ class Planner:
         if request.init or self.settings.starts or isinstance(solver, AdamSolver):
             return 0 if request.init else self.settings.starts or 1, 0
         if searched is None:
-            count = _RACED_STARTS if dim < _GUESS_FROM_DIM or anchors is not None else 1
+            count = _RACED_STARTS if dim < GUESS_FROM_DIM or anchors is not None else 1
         elif anchors is not None:
             count = 1 + request.prior_mean
         elif dim < min(self.cells, MOST_PRECONDITIONED) and searched.reliability < _NEARLY_SINGULAR:
             return _THOROUGH_STARTS + request.prior_mean, 0
         else:
-            count = 1 + (dim < _SPARSE_FROM_DIM) + (dim >= _GUESS_FROM_DIM) + request.prior_mean
+            count = 1 + (dim < _SPARSE_FROM_DIM) + (dim >= GUESS_FROM_DIM) + request.prior_mean
         # Under a loss of the user's, x need not be in the predictions' units, so the mean latent races too.
         count += searched is not None and not isinstance(self._loss, CellLoss)
         return count, 0 if count == 1 else 3 if dim < _SPARSE_FROM_DIM else 1
@@ -198,7 +218,7 @@ class Planner:
         if searched is None:
             return Starts(count, None, self._spread_out(count)[at_mean:], at_mean)
         at_centre = count - at_mean > 1 and not isinstance(self._loss, CellLoss)
-        guess = bare and count - at_mean - at_centre > 1 and self.space.dim >= _GUESS_FROM_DIM
+        guess = bare and count - at_mean - at_centre > 1 and self.space.dim >= GUESS_FROM_DIM
         groups = count - at_mean - at_centre - guess
         nearest = NearestAnchors(
             searched.complete_search(groups, guess) if guess or not request.weighted else None,
@@ -216,7 +236,9 @@ class Planner:
         if survey.balanced is None:
             return None
         gains, evened = survey.balanced
-        return gains.square()[None], self._choose(request._replace(underdetermined=False), solver, gains, evened)
+        return gains.square()[None], self._search(
+            request._replace(underdetermined=False), solver, evened, self.fused, gains
+        )
 
     def _spread_out(self, count: int) -> Tensor:
         """The mean latent, and then typical ones."""
@@ -257,14 +279,25 @@ class Planner:
         return Autograd(count_rows_per_pass(self.snapshot.problem, self.snapshot.inspection.probe))
 
     @cached_property
-    def _quantized(self) -> Packed | None:
-        return self.fused and quantize(self.fused.model)
+    def _survey(self) -> Survey:
+        return self._survey_of(self.fused or self.autograd, self.cells)
+
+    def _survey_of(self, backend: Fused | Autograd, cells: int) -> Survey:
+        products = backend.products if isinstance(backend, Fused) else None
+        decode = partial(backend.predict, self.snapshot.problem)
+        return Survey(decode, self.space, cells, products, self.snapshot.anchors, self.prior)
 
     @cached_property
-    def _survey(self) -> Survey:
-        weights = self.fused and self.fused.products
-        decode = partial((self.fused or self.autograd).predict, self.snapshot.problem)
-        return Survey(decode, self.space, self.cells, weights, self.snapshot.anchors, self.prior)
+    def _folding(self) -> tuple[Folding, Survey | None] | None:
+        if self.fused is None or self.fusion.lowered is None or self._loss != L2() or self.cells < 3 * self.space.dim:
+            return None
+        folding = fold(self.fusion.lowered)
+        if folding is None or self.has_context:
+            return folding and (folding, None)
+        survey = self._survey_of(folding.kernels, folding.kernels.model.outputs)
+        # Folding would mix the few cells that dwarf the rest into all the others.
+        is_even = find_balance(self._survey.decode(survey.typical.latents), self.space.dim) is None
+        return (folding, survey) if is_even else None
 
     @cached_property
     def _typical(self) -> Typical:

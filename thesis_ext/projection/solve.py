@@ -1,5 +1,6 @@
 """The forward computation, as a pure function: starts, a race, the search, and an exact finish."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -36,21 +37,42 @@ def solve(plan: Plan, problem: Problem, batch: Batch) -> Solution:
     if rows <= most:
         return _solve_chunk(plan, problem, batch)
     size = -(-rows // -(-rows // most))  # Equal chunks leave no short one at the end.
+    chunks = (slice(first, first + size) for first in range(0, rows, size))
+    return _joined(rows, ((chunk, _solve_chunk(plan, problem, batch.select(chunk))) for chunk in chunks))
+
+
+def _joined(rows: int, pieces: Iterable[tuple[Tensor | slice, Solution]]) -> Solution:
+    """A piece without a prior has one of zero."""
     whole: list[Tensor] = []
-    for first in range(0, rows, size):
-        chunk = slice(first, first + size)
-        parts = [part for part in _solve_chunk(plan, problem, batch.select(chunk)) if part is not None]
-        whole = whole or [part.new_empty(rows, *part.shape[1:]) for part in parts]
-        for into, part in zip(whole, parts, strict=True):
-            into[chunk] = part
+    for chosen, piece in pieces:
+        parts = [part for part in piece if part is not None]
+        whole = whole or [part.new_empty(rows, *part.shape[1:]) for part in parts[:6]]
+        whole += [part.new_zeros(rows, *part.shape[1:]) for part in parts[len(whole) :]]
+        for into, part in zip(whole, parts, strict=False):
+            into[chosen] = part
     return Solution(*whole)
 
 
 def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
+    if plan.folded is None:
+        return _search(plan, problem, batch)
+    if batch.complete:
+        reduce, folded = plan.folded
+        found = _search(folded, problem, batch._replace(targets=reduce(batch.targets)))
+        return found._replace(**plan.backend.on(problem, batch).fit(found.latents)._asdict())
+    # A row's answer does not depend on whether the others are whole.
+    is_whole = batch.targets.isfinite().all(1)
+    whole, rest = is_whole.nonzero()[:, 0], (~is_whole).nonzero()[:, 0]
+    pieces = [(whole, _solve_chunk(plan, problem, batch.select(whole)._replace(complete=True)))] if len(whole) else []
+    pieces += [(rest, _search(plan, problem, batch.select(rest)))] if len(rest) else []
+    return _joined(len(is_whole), pieces)
+
+
+def _search(plan: Plan, problem: Problem, batch: Batch) -> Solution:
     starts, detour = plan.starts(batch), None
     if plan.balanced is not None:
         weight, balanced_plan = plan.balanced
-        detour = _solve_chunk(balanced_plan, problem, batch._replace(weight=weight))
+        detour = _search(balanced_plan, problem, batch._replace(weight=weight))
         starts = torch.cat([starts, detour.latents[:, None].nan_to_num(0.0)], dim=1)
     solution = _descend(plan, problem, batch, starts)
     if plan.default_prior is not None:

@@ -47,10 +47,16 @@ class Survey:
     """Every part is a deterministic function of the arguments, so threads that race to find one find the same."""
 
     def __init__(
-        self, decode: Decode, space: LatentSpace, cells: int, weights: int | None, anchors: Tensor | None, prior: Tensor
+        self,
+        decode: Decode,
+        space: LatentSpace,
+        cells: int,
+        products: int | None,
+        anchors: Tensor | None,
+        prior: Tensor,
     ) -> None:
-        """`decode` gives `cells` predictions. `weights` counts those of a fused decoder."""
-        self.decode, self.space, self.cells, self.weights = decode, space, cells, weights
+        """`decode` gives `cells` predictions. `products` counts the multiply-adds of a fused decoder."""
+        self.decode, self.space, self.cells, self.products = decode, space, cells, products
         self.anchors, self.prior = anchors, prior
         self._complete: dict[tuple[int, bool], CompleteSearch] = {}
         self._weighted: dict[int, WeightedSearch] = {}
@@ -88,7 +94,7 @@ class Survey:
         if gains is None:
             return None
         return gains, Survey(
-            lambda t: decode(t) * gains, self.space, self.cells, self.weights, self.anchors, self.prior
+            lambda t: decode(t) * gains, self.space, self.cells, self.products, self.anchors, self.prior
         )
 
     def complete_search(self, groups: int, guess: bool) -> CompleteSearch:
@@ -107,5 +113,5 @@ class Survey:
     def _candidates(self, least: int) -> Tensor:
         if self.anchors is not None:
             return shuffled(self.space, self.anchors, MAX_ANCHORS)
-        count = default_anchor_count(self.space.dim, self.cells, self.weights)
+        count = default_anchor_count(self.space.dim, self.cells, self.products)
         return latent_space.sample_latents(self.space, self.scale, max(count, least))
