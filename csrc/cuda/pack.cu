@@ -9,11 +9,35 @@ namespace {
 
 constexpr int kPackThreads = 256;
 
+// Adds `quads` to the `length` of a buffer, from a line of the cache on, and returns where they start.
+int take(int64_t& length, int64_t quads) {
+  const int64_t start = round_up<int64_t>(length, 8);
+  length = start + quads;
+  return static_cast<int>(start);
+}
+
 // Slices are added while they occupy idle threads and each keeps four quads, which pay for combining them.
 PackedMatrix shape_matrix(int inputs, int outputs) {
   PackedMatrix m{0, quads_of(inputs), quads_of(outputs), 0};
   while (m.slices() < kWarp && 2 * m.lanes() <= kMaxThreads && 8 * m.slices() <= m.input_quads) ++m.log_slices;
   return m;
+}
+
+// The latent's own layer stays in float32, since the solver's short steps must change its result.
+bool gains_from_halves(const PackedOp& p) {
+  const int depth = p.input_width, width = p.op.width;
+  return p.op.input > 0 && lesser(depth, width) >= kPanel && int64_t{depth} * width >= 4096;
+}
+
+void lay_out_halves(PackedOp& p, Layout& layout) {
+  const int inputs = take(layout.half_quads, quads_of(p.input_width));
+  const int outputs = take(layout.half_quads, quads_of(p.op.width));
+  p.half_forward = {0, inputs, outputs, p.input_width, p.op.width};
+  if (p.backward.quads()) p.half_backward = {0, outputs, inputs, p.op.width, p.input_width};
+  for (HalfMatrix* m : {&p.half_forward, &p.half_backward}) {
+    m->fragments = take(layout.half_quads, m->quads());
+    layout.half_pitch = greater(layout.half_pitch, m->pitch());
+  }
 }
 
 // How many weights an operation has outside a matrix.
@@ -64,12 +88,7 @@ __global__ void __launch_bounds__(kPackThreads)
 }  // namespace
 
 Layout lay_out(const Program& program) {
-  Layout layout{{}, int64_t{program.count} * int{sizeof(PackedOp) / sizeof(float4)}};
-  const auto take = [&](int64_t quads) {
-    const int64_t start = round_up<int64_t>(layout.quads, 8);  // A line of the cache.
-    layout.quads = start + quads;
-    return static_cast<int>(start);
-  };
+  Layout layout{{}, int64_t{program.count} * int{sizeof(PackedOp) / sizeof(float4)}, 0, 0};
   const auto width_of = [&](int operand) { return operand < 0 ? 0 : program.ops[operand].width; };
   for (int i = 0; i < program.count; ++i) {
     PackedOp& p = layout.ops.emplace_back();
@@ -82,11 +101,12 @@ Layout lay_out(const Program& program) {
     if (op.kind == OpKind::kDense) {
       p.forward = shape_matrix(p.input_width, op.width);
       if (program.ops[op.input].slots.gradient >= 0) p.backward = shape_matrix(op.width, p.input_width);
+      if (gains_from_halves(p)) lay_out_halves(p, layout);
     }
-    p.forward.offset = take(p.forward.quads());
-    p.backward.offset = take(p.backward.quads());
-    p.weight = take(quads_of(loose_weights(op)));
-    p.bias = take(quads_of(biases(op)));
+    p.forward.offset = take(layout.quads, p.forward.quads());
+    p.backward.offset = take(layout.quads, p.backward.quads());
+    p.weight = take(layout.quads, quads_of(loose_weights(op)));
+    p.bias = take(layout.quads, quads_of(biases(op)));
   }
   return layout;
 }

@@ -24,6 +24,12 @@ struct alignas(16) PackedMatrix {
   TX_INLINE int slices() const { return 1 << log_slices; }
   TX_INLINE int lanes() const { return output_quads << log_slices; }
   TX_INLINE int64_t quads() const { return int64_t{4} * ceil_div(input_quads, slices()) * lanes(); }
+
+  // The weight from input k to output j.
+  __device__ __forceinline__ float cell(const float4* packed, int k, int j) const {
+    const int line = 4 * (k / 4 >> log_slices) + k % 4, lane = (j / 4 << log_slices) + (k / 4 & (slices() - 1));
+    return reinterpret_cast<const float*>(packed + offset + line * lanes() + lane)[j % 4];
+  }
 };
 
 // Every row of a tile has one record in shared memory. Operands are places in the records, counted in quads.

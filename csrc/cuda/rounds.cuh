@@ -22,7 +22,9 @@ struct Evaluating {
   const Context& context;
   const Observations& observed;  // Its targets may be null.
   float* points;                 // [rows, outputs], or null.
+  float share;                   // If not 0, so much of each output is added to `points`, which otherwise it replaces.
   bool backward;
+  bool halves;  // Whether the large products are in fp16.
 };
 
 // The items are dealt to the blocks in turn, `group` at a time, so a block meets the same ones in every pass.
@@ -47,10 +49,11 @@ struct Rounds {
 
   __device__ __forceinline__ float* extra(Slot& slot) const { return sums(slot) + 2 * (kLossSums + dim); }
 
-  // Evaluates the block's items until all have ended. It begins with a barrier. `work` has these, which a team calls:
+  // Evaluates the block's items until all have ended. A barrier comes before all that `work` does, and one after. A
+  // team calls its methods:
   //
-  //   Job take(team, slot, item)                  the item's row and first latent; a null latent passes it over
-  //   const float* next(team, slot, loss, gradient)   takes in an evaluation, and gives the next latent or null
+  //   take(team, slot, item)             gives the item's Job; one with a null latent is passed over
+  //   next(team, slot, loss, gradient)   takes in an evaluation, and gives the next latent, or null at the end
   template <class Work>
   __device__ __forceinline__ void run(const Deal& deal, const Evaluating& how, const Work& work) const {
     if (threadIdx.x == 0) *taken() = 0;
@@ -118,10 +121,10 @@ struct Rounds {
       return own.latent[j];
     });
     __syncthreads();
-    tile.forward(tile.count, used, how.context);
+    tile.forward(tile.count, used, how.context, how.halves);
     compare(how, used);
     __syncthreads();
-    if (how.backward) tile.backward(used);
+    if (how.backward) tile.backward(used, how.halves);
     add_up(first, used, kLossSums + (how.backward ? dim : 0));
   }
 
@@ -147,7 +150,7 @@ struct Rounds {
         team.each(width, [&](int j) {
           const float ahead = targets && j + team.width() < width ? targets[j + team.width()] : 0.0f;
           const Activated<float> a = activate<decltype(kind)::value>(output[j], parameter);
-          if (how.points) how.points[first + j] = a.value;
+          if (how.points) how.points[first + j] = how.share ? fmaf(how.share, a.value, how.points[first + j]) : a.value;
           output[j] = a.slope * own.add(loss, a.value, target, weights ? weights[j] : 1.0f);
           target = ahead;
         });
@@ -182,6 +185,7 @@ struct RoundsNeeds {
   int extra_floats;  // In each slot.
   int team_width;
   bool repeats;  // Whether the weights are read often enough to gain from a copy in shared memory.
+  bool halves = program.quantized;
 };
 
 struct RoundsPlan {
@@ -189,8 +193,11 @@ struct RoundsPlan {
   Shape shape;
 };
 
-// The shared memory that a tile of so many rows takes, without a copy of the weights.
-int64_t tile_bytes(const RoundsNeeds& needs, int rows);
+// The shared memory that a tile of one row takes, without a copy of the weights.
+int64_t row_bytes(const RoundsNeeds& needs);
+
+// The rows of the tallest tile that the device has room for, which may be none.
+int most_rows(const RoundsNeeds& needs, int device);
 
 // Sizes the tiles so that `groups` of `group` jobs, at least one, cover the device.
 RoundsPlan plan_rounds(const RoundsNeeds& needs, int64_t groups, int group, int device);

@@ -86,6 +86,7 @@ class WarpTeam {
   __device__ __forceinline__ void sync() const { __syncwarp(mask_); }
 
  private:
+  static __device__ __forceinline__ int add(int a, int b) { return a + b; }
   static __device__ __forceinline__ float add(float a, float b) { return __fadd_rn(a, b); }
   static __device__ __forceinline__ double add(double a, double b) { return __dadd_rn(a, b); }
 

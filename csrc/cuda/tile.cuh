@@ -35,6 +35,8 @@ struct Tile {
   int copy, copied_quads;  // Where the block keeps the packed weights, and how much of them: all or nothing.
   int count;               // Of the program's operations.
   int rows, stride;
+  const float4* quantized = nullptr;  // These two serve the passes that are in `halves`.
+  Staging staging{};
 
   static TX_INLINE int place(int64_t slot) { return kHeaderQuads + static_cast<int>(slot) / 4; }
 
@@ -72,11 +74,11 @@ struct Tile {
 
   // Runs the operations before `end` on the first `used` rows, and ends with a barrier if there are any. The output is
   // left without its activation, which its reader applies: the widest slopes of most decoders then need no buffer.
-  __device__ __forceinline__ void forward(int end, int used, const Context& context) const {
+  __device__ __forceinline__ void forward(int end, int used, const Context& context, bool halves) const {
     for (int i = 1; i < end; ++i) {
       const PackedOp& p = op(i);
       if (p.op.kind == OpKind::kDense) {
-        multiply(product_of(p, used, 0, p.forward.output_quads, value_of(i)));
+        apply(product_of(p, used, 0, p.forward.output_quads, value_of(i)), p.half_forward, halves, used);
       } else if (p.op.input < 0) {
         read(i, used, context);
       } else {
@@ -91,7 +93,7 @@ struct Tile {
   }
 
   // Takes the gradient that has replaced the output back to the latent, and ends with a barrier.
-  __device__ __forceinline__ void backward(int used) const {
+  __device__ __forceinline__ void backward(int used, bool halves) const {
     for (int i = count - 1; i > 0; --i) {
       const PackedOp& p = op(i);
       if (p.op.slots.gradient < 0) continue;
@@ -101,8 +103,9 @@ struct Tile {
       }
       if (gradient_of(p.op.input) < 0 && gradient_of(p.op.factor) < 0) continue;
       if (p.op.kind == OpKind::kDense) {
-        multiply({weights(), p.backward, 0, p.backward.output_quads, gradient_of(i), gradient_of(p.op.input), -1,
-                  !p.op.slots.first_to_input, height_for(used), stride});
+        apply({weights(), p.backward, 0, p.backward.output_quads, gradient_of(i), gradient_of(p.op.input), -1,
+               !p.op.slots.first_to_input, height_for(used), stride},
+              p.half_backward, halves, used);
       } else {
         pull_back(p, used);
       }
@@ -119,6 +122,11 @@ struct Tile {
 
   __device__ __forceinline__ Operands operands(const PackedOp& p, int row) const {
     return {buffer(row, value_of(p.op.input)), buffer(row, value_of(p.op.factor)), floats(p.weight), floats(p.bias)};
+  }
+
+  __device__ __forceinline__ void apply(const Product& product, const HalfMatrix& half, bool halves, int used) const {
+    if (halves && half.depth) return HalfProduct{product, quantized, half, staging, used}.run();
+    multiply(product);
   }
 
   // A kContext or a kConstant.

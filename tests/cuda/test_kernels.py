@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.cuda.problems import Problem, normal
+from tests.projection.test_programs import Case
 from thesis_ext._ops import decode as kernels
 from thesis_ext._ops.decode import Prior
 from thesis_ext._ops.program import Activation, Dense, chain, pack
@@ -126,6 +127,15 @@ def test_a_row_does_not_depend_on_its_tile(device, sizes, rows):
 @pytest.mark.parametrize(("sizes", "rows"), [((2, 19, 3), 60_000), ((10, 300, 700, 784), 5000)], ids=str)
 def test_more_jobs_than_a_large_gpu_holds_at_once(gpu, sizes, rows):
     check_parts_against_whole(gpu, sizes, rows)
+
+
+@pytest.mark.parametrize(("seed", "sites", "rows"), [(4, 7, 70), (5, 150, 5), (2, 16_384, 2)])
+def test_a_row_with_many_sites_does_not_depend_on_its_tile(device, seed, sites, rows):
+    case = Case(seed, rows, device, length=4, widest=4 if sites > 1000 else 12, sites=sites)
+    whole = case.in_kernels(case.packed)
+    for found, expected in zip(whole, case.in_float64(), strict=True):
+        assert_close(found.double(), expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
+    assert_close(case.in_kernels(case.packed, slice(1, 2)), [tensor[1:2] for tensor in whole], atol=0, rtol=0)
 
 
 def check_parts_against_whole(device, sizes, rows):

@@ -15,7 +15,7 @@ CLOSE_FIT = 0.1  # See csrc/core/quasi_newton.h.
 NO_PAUSE = 2**31 - 1
 _BEGIN, _STEP, _KEEP_BEST, _RECHECK = range(4)  # The values of `Phase` in csrc/core/descent.h.
 _FLOAT32_PRECISION = torch.finfo(torch.float32).eps
-_QUANTIZED_PRECISION = 1e-5  # The error of a row's value in 16-bit integers, over its sensitivity.
+QUANTIZED_PRECISION = 1e-5  # The error of a row's value in 16 bits, over its sensitivity.
 
 
 class Method:
@@ -53,6 +53,10 @@ class Method:
         suffix = f"{name}_{str(dtype).removeprefix('torch.')}"
         self.phase_kernel, self.search_kernel = f"phase_{suffix}", f"search_{name}"
         self.state_size: int = getattr(native, f"state_size_{suffix}")(self.fields)
+
+    def check_fits(self, program: Packed) -> None:
+        if not program.backward or program.inputs != self.dim or self.dtype != torch.float32:
+            raise ValueError(f"expected a float32 program of {self.dim} inputs, packed with its backward pass")
 
     def _own(self, name: str, tensor: Tensor | None, shape: tuple[int, int]) -> Tensor | None:
         if tensor is None:
@@ -102,12 +106,11 @@ class Descent:
     def search(self, program: Packed, observed: Observations, until: int = NO_PAUSE) -> None:
         """Run every job on a fused decoder until it stops, or pauses at `until` evaluations."""
         method, fields = self.method, self._fields
-        if not program.backward or program.inputs != method.dim or method.dtype != torch.float32:
-            raise ValueError(f"expected a float32 program of {method.dim} inputs, packed with its backward pass")
+        method.check_fits(program)
         if observed is not self._observed or program.outputs != fields["outputs"]:
             fields.update(observed.fields(self.rows, program), outputs=program.outputs)
             self._observed = observed
-        precision = _FLOAT32_PRECISION if program.quantized is None else _QUANTIZED_PRECISION
+        precision = _FLOAT32_PRECISION if program.quantized is None else QUANTIZED_PRECISION
         program.launch(method.search_kernel, {**fields, **program.fields, "until": until, "precision": precision})
 
     def running(self, until: int = NO_PAUSE) -> Tensor:

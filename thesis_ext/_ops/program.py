@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
+from thesis_ext._ops.gpu_estimate import Work, why_slower
 from thesis_ext._ops.native import address, checked, native, workspace
 
 MAX_WIDTH = 2**24
@@ -188,8 +189,8 @@ def _fits(op: Op, program: Program) -> bool:
     return op.input < 0 or (is_alike(op.input) and (op.kind != Kind.PRODUCT or is_alike(op.factor)))
 
 
-def obstacle(kernel: Kernel, program: Program) -> str | None:
-    """Why a kernel cannot run this program on the device that holds it; None if it can."""
+def obstacle(kernel: Kernel, program: Program, at_any_speed: bool = False) -> str | None:
+    """Why a kernel cannot run this program on the device that holds it, or would be slower than torch; or None."""
     device = device_of(program)
     if not cuda.is_gpu(device):
         return None if device.type == "cpu" else f"it is on {device}"
@@ -203,7 +204,15 @@ def obstacle(kernel: Kernel, program: Program) -> str | None:
         return (
             f"it is too wide for this GPU: one point needs {needed:,} bytes of shared memory, and there are {limit:,}"
         )
-    return None
+    return None if at_any_speed or kernel != "search" else why_slower(_work(program, packed))
+
+
+def _work(program: Program, packed: Packed) -> Work:
+    index, module = cuda.runtime.index(packed.device), packed.module
+    halves = module.half_weight_count(packed.fields) if module.quantized_program_size(packed.fields, index) else 0
+    weights = sum(op.width * program[op.input].width for op in program if op.kind == Kind.DENSE)
+    rows = module.search_tile_rows(packed.fields, halves > 0, index)
+    return Work(len(program), program[-1].sites, sum(op.width for op in program), weights, halves, rows)
 
 
 def pack(program: Program, backward: bool = True) -> Packed:
@@ -232,10 +241,19 @@ def _arrays(op: Op, program: Program, device: torch.device) -> tuple[Tensor | No
 
 
 def quantize(packed: Packed) -> Packed | None:
-    """The program with its large matrices in 16-bit integers (see csrc/cpu/quantized.h); None if it has none."""
-    size = 0 if packed.on_gpu else native.quantize_program(packed.fields)
+    """The program with its large matrices in 16 bits; None if it has none.
+
+    The CPU's are integers (csrc/cpu/quantized.h), and a GPU's are fp16 (csrc/cuda/half_product.cuh).
+    """
+    if packed.on_gpu:
+        size = packed.module.quantized_program_size(packed.fields, cuda.runtime.index(packed.device))
+    else:
+        size = native.quantize_program(packed.fields)
     if not size:
         return None
-    packed = packed.holding(packed.weights, workspace(size))
-    native.quantize_program(packed.fields)
+    packed = packed.holding(packed.weights, workspace(size, packed.device))
+    if packed.on_gpu:
+        packed.launch("quantize_program", packed.fields)
+    else:
+        native.quantize_program(packed.fields)
     return packed

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from thesis_ext._ops import decode as kernels
 from thesis_ext._ops.decode import Observations, Prior
 from thesis_ext._ops.descent import Descent, Method
-from thesis_ext._ops.program import Kind, Packed, pack
+from thesis_ext._ops.program import Kind, Packed, pack, quantize
 from thesis_ext.projection.decoder import Probe
 from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.problem import Batch, Problem
@@ -49,13 +51,13 @@ class Backend(Protocol):
         """How many jobs to run at a time."""
 
 
-class Fused(NamedTuple):
+@dataclass(frozen=True)
+class Fused:
     model: Packed  # The decoder and then the problem's operator.
     decoder: Packed | None  # The decoder alone, if there is such an operator.
     contexts: ContextReader | None
     products: int  # The multiply-adds of the model's forward pass.
     sites: int  # The most that any of its values has.
-    approximation: Packed | None = None  # Of the model; its search is faster, and accurate to about three digits.
 
     @classmethod
     def of(cls, lowered: Lowered) -> "Fused":
@@ -64,8 +66,17 @@ class Fused(NamedTuple):
         products = sum(op.cells * model[op.input].width for op in model if op.kind == Kind.DENSE)
         return cls(pack(model), decoder, lowered.contexts, products, max(op.sites for op in model))
 
+    @cached_property
+    def approximation(self) -> Packed | None:
+        """Of the model. Its search is faster, and accurate to about three digits."""
+        return quantize(self.model)
+
     def on(self, problem: Problem, batch: Batch) -> Evaluator:
-        return _FusedEvaluator(self, problem.loss, batch, self.read(problem, batch.context))  # type: ignore[arg-type]
+        return _FusedEvaluator(self, self.observe(problem, batch), Prior(batch.prior, batch.prior_mean))
+
+    def observe(self, problem: Problem, batch: Batch) -> Observations:
+        loss, context = cast(CellLoss, problem.loss), self.read(problem, batch.context)
+        return Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator, context)
 
     def read(self, problem: Problem, context: Sequence[Tensor]) -> Tensor | None:
         """What the program reads of each row's context."""
@@ -91,10 +102,10 @@ class Fused(NamedTuple):
         return max(-(-_GPU_FULL // self.sites), min(by_time, WORKING_BYTES * GPU_MEMORY // job_bytes))
 
 
-class _FusedEvaluator:
-    def __init__(self, fused: Fused, loss: CellLoss, batch: Batch, context: Tensor | None) -> None:
-        self.fused, self.prior = fused, Prior(batch.prior, batch.prior_mean)
-        self.observed = Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator, context)
+class _FusedEvaluator(NamedTuple):
+    fused: Fused
+    observed: Observations
+    prior: Prior
 
     def fit(self, latents: Tensor) -> Fit:
         points, distance, objective = kernels.measure(self.fused.model, latents, self.observed, self.prior)

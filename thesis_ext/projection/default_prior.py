@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from thesis_ext._ops.gpu_solve import PriorRule
 from thesis_ext.projection.backends import Backend
 from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.problem import Batch, Problem
@@ -22,16 +23,22 @@ _SLACK = 10.0  # How far the noise may exceed what the first fit left, and the s
 _SAMPLE = 8
 
 
-def underdetermined(batch: Batch, dim: int, measured: bool) -> Tensor | bool:
-    """(rows,), or one answer for all. `measured` says whether the problem has an operator.
+def _enough_cells(batch: Batch, dim: int, measured: bool) -> int:
+    """How many a row must observe. `measured` says whether the problem has an operator.
 
     A whole point determines its nearest point, however few its cells, unless a context chose those cells.
     """
     cells, enough = batch.targets.shape[1], _CELLS_PER_COORDINATE * (dim - 1)
-    whole = cells < enough if measured or batch.operator is not None else bool(batch.context) and cells < dim
-    if whole or (batch.complete and batch.weight is None):
-        return whole
-    return batch.observed().sum(1) < min(cells, enough)
+    too_few = cells < enough if measured or batch.operator is not None else bool(batch.context) and cells < dim
+    return cells + 1 if too_few else min(cells, enough)
+
+
+def underdetermined(batch: Batch, dim: int, measured: bool) -> Tensor | bool:
+    """(rows,), or one answer for all."""
+    cells, enough = batch.targets.shape[1], _enough_cells(batch, dim, measured)
+    if cells < enough or (batch.complete and batch.weight is None):
+        return cells < enough
+    return batch.observed().sum(1) < enough
 
 
 class DefaultPrior(NamedTuple):
@@ -43,6 +50,12 @@ class DefaultPrior(NamedTuple):
         return (
             batch.init[:, 0].contiguous() if batch.init is not None and batch.init.shape[1] == 1 else self.typical.mean
         )
+
+    def rule(self, problem: Problem, batch: Batch) -> PriorRule:
+        """For the GPU's kernel, which does what the methods below do (csrc/cuda/default_prior.cuh)."""
+        latents, _, spread = self.typical
+        enough = _enough_cells(batch, len(spread), problem.operator is not None)
+        return PriorRule(enough, self.mean(batch), spread, latents[:_SAMPLE], _NOISE_SHARE, _FAR, _SLACK)
 
     def doubts(self, problem: Problem, batch: Batch, latents: Tensor) -> Tensor:
         """(rows,): where the answer without a prior is under-determined, and shows it."""

@@ -35,7 +35,7 @@ def fuse(snapshot: Snapshot) -> Fusion:
         lowered = lower_snapshot(snapshot)
         if predictions.dtype != torch.float32:
             raise NotFusedError(f"it is in {predictions.dtype}")
-        if (reason := obstacle("search", lowered.model)) is not None:
+        if (reason := obstacle("search", lowered.model, at_any_speed=backend == "fused")) is not None:
             raise NotFusedError(reason)
         fused = Fused.of(lowered)
         found = kernels.decode(fused.model, probe.latents, fused.read(snapshot.problem, probe.context))

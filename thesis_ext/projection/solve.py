@@ -1,12 +1,13 @@
 """The forward computation, as a pure function: starts, a race, the search, and an exact finish."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from thesis_ext._ops import cuda
-from thesis_ext._ops.decode import Prior
+from thesis_ext._ops import gpu_solve
+from thesis_ext._ops.decode import Prior, decode
 from thesis_ext._ops.descent import NO_PAUSE, Descent
 from thesis_ext.projection.backends import Fit, Fused
 from thesis_ext.projection.default_prior import DefaultPrior
@@ -36,26 +37,78 @@ def solve(plan: Plan, problem: Problem, batch: Batch) -> Solution:
     if rows <= most:
         return _solve_chunk(plan, problem, batch)
     size = -(-rows // -(-rows // most))  # Equal chunks leave no short one at the end.
+    chunks = (slice(first, first + size) for first in range(0, rows, size))
+    return _joined(rows, ((chunk, _solve_chunk(plan, problem, batch.select(chunk))) for chunk in chunks))
+
+
+def _joined(rows: int, pieces: Iterable[tuple[Tensor | slice, Solution]]) -> Solution:
+    """A piece without a prior has one of zero."""
     whole: list[Tensor] = []
-    for first in range(0, rows, size):
-        chunk = slice(first, first + size)
-        parts = [part for part in _solve_chunk(plan, problem, batch.select(chunk)) if part is not None]
-        whole = whole or [part.new_empty(rows, *part.shape[1:]) for part in parts]
-        for into, part in zip(whole, parts, strict=True):
-            into[chunk] = part
+    for chosen, piece in pieces:
+        parts = [part for part in piece if part is not None]
+        whole = whole or [part.new_empty(rows, *part.shape[1:]) for part in parts[:6]]
+        whole += [part.new_zeros(rows, *part.shape[1:]) for part in parts[len(whole) :]]
+        for into, part in zip(whole, parts, strict=False):
+            into[chosen] = part
     return Solution(*whole)
 
 
 def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
+    if plan.folded is None:
+        return _search(plan, problem, batch)
+    reduce, folded = plan.folded
+    if batch.complete:
+        found = _search(folded, problem, batch._replace(targets=reduce(batch.targets)))
+        return found._replace(**plan.backend.on(problem, batch).fit(found.latents)._asdict())
+    if isinstance(plan.backend, Fused) and plan.backend.model.on_gpu:
+        # Rows that are not whole fail in the folded search, and the kernel then searches for those alone.
+        return _search(plan, problem, batch, _search(folded, problem, batch._replace(targets=reduce(batch.targets))))
+    # A row's answer does not depend on whether the others are whole.
+    is_whole = batch.targets.isfinite().all(1)
+    whole, rest = is_whole.nonzero()[:, 0], (~is_whole).nonzero()[:, 0]
+    pieces = [(whole, _solve_chunk(plan, problem, batch.select(whole)._replace(complete=True)))] if len(whole) else []
+    pieces += [(rest, _search(plan, problem, batch.select(rest)))] if len(rest) else []
+    return _joined(len(is_whole), pieces)
+
+
+def _search(plan: Plan, problem: Problem, batch: Batch, known: Solution | None = None) -> Solution:
     starts, detour = plan.starts(batch), None
     if plan.balanced is not None:
         weight, balanced_plan = plan.balanced
-        detour = _solve_chunk(balanced_plan, problem, batch._replace(weight=weight))
+        detour = _search(balanced_plan, problem, batch._replace(weight=weight))
         starts = torch.cat([starts, detour.latents[:, None].nan_to_num(0.0)], dim=1)
-    solution = _descend(plan, problem, batch, starts)
-    if plan.default_prior is not None:
-        solution = _regularise(plan, plan.default_prior, problem, batch, starts, solution)
+    if isinstance(plan.backend, Fused) and plan.backend.model.on_gpu:
+        solution = _solve_in_one_launch(plan, plan.backend, problem, batch, starts, known)
+    else:
+        solution = _descend(plan, problem, batch, starts)
+        if plan.default_prior is not None:
+            solution = _regularise(plan, plan.default_prior, problem, batch, starts, solution)
     return solution if detour is None else solution._replace(evaluations=solution.evaluations + detour.evaluations)
+
+
+def _solve_in_one_launch(
+    plan: Plan, fused: Fused, problem: Problem, batch: Batch, starts: Tensor, known: Solution | None
+) -> Solution:
+    """What the functions below do, with the rows of each step chosen on the GPU, so that the host never waits.
+
+    Rows that did not fail in `known` keep their latents.
+    """
+    observed = fused.observe(problem, batch)
+    points, latents, *rest = gpu_solve.solve(
+        (plan.approximate and fused.approximation) or fused.model,
+        plan.method,
+        starts,
+        observed,
+        Prior(batch.prior, batch.prior_mean),
+        race=plan.race,
+        most_approximate=_MOST_APPROXIMATE,
+        rule=plan.default_prior and plan.default_prior.rule(problem, batch),
+        known=known and (known.latents, known.evaluations, known.status),
+        with_points=fused.decoder is None,
+    )
+    if fused.decoder is not None:  # A failed row's latent is NaN, which must also reach cells that do not depend on it.
+        points = decode(fused.decoder, latents, observed.context).add_(latents[:, :1], alpha=0)
+    return Solution._make([points, latents, *rest])
 
 
 def _descend(plan: Plan, problem: Problem, batch: Batch, starts: Tensor) -> Solution:
@@ -83,14 +136,11 @@ def _regularise(
 ) -> Solution:
     """Solve the under-determined rows again, under the default prior. `free` has their answers without one."""
     doubtful, strengths = prior.doubts(problem, batch, free.latents), torch.zeros_like(free.latents)
-    rows: Tensor | slice
-    if cuda.is_capturing(starts.device):  # A graph cannot pick rows, but a job that starts at NaN ends at once.
-        rows, starts = slice(None), starts.masked_fill(~doubtful[:, None, None], torch.nan)
-    elif not len(rows := doubtful.nonzero()[:, 0]):
+    if not len(rows := doubtful.nonzero()[:, 0]):
         return free._replace(prior=strengths)
     batch, limit = prior.apply(problem, plan.backend, batch.select(rows), free.objective[rows])
     held = _descend(plan, problem, batch, starts[rows])
-    spent = free.evaluations[rows] + held.evaluations * doubtful[rows]
+    spent = free.evaluations[rows] + held.evaluations
     fits = (held.objective - batch.penalty(held.latents) <= limit) & prior.holds(batch, held.latents)
     for into, values in zip((*free[:6], strengths), (*held[:6], batch.prior), strict=True):
         assert values is not None

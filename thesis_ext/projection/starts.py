@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
+from thesis_ext._ops.gpu_solve import choose_starts
 from thesis_ext.projection.anchors import CompleteSearch, WeightedSearch
 from thesis_ext.projection.latent_space import Decode
 from thesis_ext.projection.problem import Batch
@@ -21,6 +22,8 @@ class NearestAnchors(NamedTuple):
     limits: tuple[Tensor, Tensor] | None = None  # Targets are held within these, so that no outlier chooses the start.
 
     def __call__(self, batch: Batch) -> Tensor:
+        if cuda.is_gpu(batch.targets.device) and (found := self._in_one_launch(batch)) is not None:
+            return found
         targets = batch.targets if self.limits is None else batch.targets.clamp(*self.limits)
         targets = targets if self.gains is None else targets * self.gains
         if batch.weight is not None and self.gains is None:
@@ -35,6 +38,26 @@ class NearestAnchors(NamedTuple):
         starts = self._for_complete(targets)
         starts[hidden] = self._for_weighted(targets[hidden], None)
         return starts
+
+    def _in_one_launch(self, batch: Batch) -> Tensor | None:
+        """The same on a GPU, where a tile of rows skips any search that none of them needs. None if it cannot run."""
+        complete, weighted = self.complete, self.weighted
+        guess = complete and complete.guess
+        maps = [complete and complete.search.scores, weighted and weighted.search.scores, guess]
+        if batch.targets.dtype != torch.float32 or any(each and each.packed is None for each in maps):
+            return None
+        targets, weight, limits = batch.targets, batch.weight, self.limits
+        if self.gains is not None:
+            targets, weight, limits = (targets if limits is None else targets.clamp(*limits)) * self.gains, None, None
+        return choose_starts(
+            targets,
+            weight,
+            limits,
+            next(each for each in (complete, weighted) if each).search.groups,
+            complete and complete.search.in_kernels(),
+            weighted and weighted.search.in_kernels(weighted.centre),
+            guess.packed if guess else None,
+        )
 
     def _for_complete(self, targets: Tensor) -> Tensor:
         assert self.complete is not None

@@ -19,8 +19,9 @@ class Controls(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
         for names in (
-            ("multiprocessors", "shared_bytes", "load_error", "seed", "skipped_barrier", "current_device", "launches"),
-            ("registers", "device", "stream", "blocks", "threads", "shared_used", "barriers"),
+            ("multiprocessors", "shared_bytes", "load_error", "seed", "skipped_barrier", "absent_lane"),
+            ("current_device", "launches", "waits", "registers"),
+            ("device", "stream", "blocks", "threads", "shared_used", "barriers"),
         )
         for name in names
     ]
@@ -44,7 +45,7 @@ class ShimRuntime(cuda.Runtime):
         self.module = load("shim._cuda", path)
         self.device_index, self.current_stream, self.capturing, self.compute_capability = 0, 0, False, (9, 0)
         self.controls = Controls.in_dll(ctypes.CDLL(str(path)), "shim_controls")
-        self.controls.__init__(2, HOPPER_SHARED_BYTES, 0, 0, -1, 0, 0, 128)
+        self.controls.__init__(2, HOPPER_SHARED_BYTES, 0, 0, -1, -1, 0, 0, 0, 128)
 
     def index(self, device):
         return self.device_index

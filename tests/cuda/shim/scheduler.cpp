@@ -11,7 +11,7 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace tx::cuda {
-float4 shared_block[shim::kSharedCapacity / sizeof(float4)];
+__align__(32) float4 shared_block[shim::kSharedCapacity / sizeof(float4)];
 }
 
 namespace shim {
@@ -81,6 +81,7 @@ class Grid {
     barrier_ = me.site = site;
     votes_ += vote;
     if (++arrived_ == size()) {
+      ++shim_controls.waits;
       for (Thread& thread : threads_) thread.value = votes_;
       wake_all();
     }
@@ -88,14 +89,14 @@ class Grid {
     return static_cast<int>(me.value);
   }
 
-  uint64_t warp_exchange(unsigned mask, uint64_t value, int source, Site site) {
+  uint64_t warp_exchange(unsigned mask, uint64_t value, int source, Site site, Collective complete = nullptr) {
     if (!(mask >> lane() & 1)) fail("a lane is missing from its own mask at " + spell(site));
     if (source != kBallot && !(mask >> source & 1)) fail("a shuffle reads outside its mask at " + spell(site));
     Thread& me = threads_[current_];
     me = {me.index, site, mask, source, value};
     Warp& warp = warps_[current_ / 32];
     warp.exchanging |= 1u << lane();
-    if ((warp.exchanging & mask) == mask) exchange(warp, &me - lane(), mask, site);
+    if ((warp.exchanging & mask) == mask) exchange(warp, &me - lane(), mask, site, complete);
     yield();
     return me.value;
   }
@@ -143,7 +144,7 @@ class Grid {
   }
 
   // Completes a warp operation, if the lanes it names are all in this one and not in another.
-  void exchange(Warp& warp, Thread* lanes, unsigned mask, Site site) {
+  void exchange(Warp& warp, Thread* lanes, unsigned mask, Site site, Collective complete) {
     uint64_t offered[32];
     unsigned together = 0, ballot = 0;
     for_each_lane(mask, [&](int l) {
@@ -152,6 +153,11 @@ class Grid {
       ballot |= unsigned{lanes[l].value != 0} << l;
     });
     if (together != mask) return;
+    if (complete) {
+      void* calls[32];
+      for_each_lane(mask, [&](int l) { calls[l] = reinterpret_cast<void*>(offered[l]); });
+      if (const char* fault = complete(calls)) fail(fault + (" at " + spell(site)));
+    }
     for_each_lane(mask, [&](int l) {
       lanes[l].value = lanes[l].source == kBallot ? ballot : offered[lanes[l].source];
       lanes[l].mask = 0;
@@ -212,6 +218,11 @@ int block_barrier(bool vote, Site site) { return Grid::running->block_barrier(vo
 
 uint64_t warp_exchange(unsigned mask, uint64_t value, int source, Site site) {
   return Grid::running->warp_exchange(mask, value, source, site);
+}
+
+void warp_collective(void* call, Collective complete, Site site) {
+  if (lane() == shim_controls.absent_lane) return;
+  Grid::running->warp_exchange(~0u, reinterpret_cast<uintptr_t>(call), kBallot, site, complete);
 }
 
 int lane() { return Grid::running->lane(); }
