@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
+from benchmarks import in_jax
 from thesis_ext.projection.reference import adam_reference
 
 
@@ -73,15 +73,12 @@ def compiled(decoder, targets, starts, adam):
 
 
 def _in_jax(decoder):
-    """JAX, the weights of a sequential MLP, and its squared distance as a function of (weights, latents, targets)."""
-    jax = pytest.importorskip("jax", reason="the peers beyond torch are in the `peers` extra")
-    activations = {nn.ReLU: jax.nn.relu, nn.Sigmoid: jax.nn.sigmoid, nn.Tanh: jax.numpy.tanh}
-    weights = [[jax.numpy.asarray(p.detach().numpy().T) for p in module.parameters()] for module in decoder]
+    """JAX, the decoder's weights, and its squared distance as a function of (weights, latents, targets)."""
+    jax, weights = in_jax.require_jax(), in_jax.weights_of(decoder)
 
-    def squares(weights, hidden, targets):
-        for module, own in zip(decoder, weights, strict=True):
-            hidden = hidden @ own[0] + own[1] if own else activations[type(module)](hidden)
-        return (jax.numpy.where(jax.numpy.isnan(targets), 0, hidden - targets) ** 2).sum(-1)
+    def squares(weights, latents, targets):
+        points = in_jax.apply(decoder, weights, latents)
+        return (jax.numpy.where(jax.numpy.isnan(targets), 0, points - targets) ** 2).sum(-1)
 
     return jax, weights, squares
 

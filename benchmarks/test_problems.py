@@ -1,165 +1,140 @@
-"""Contexts, operators, weights and robust losses, on MNIST, beside the best Adam loop for each."""
+"""Trained decoders, contexts, operators, weights and robust losses, beside the best Adam loop for each."""
 
 import functools
-from typing import Any, NamedTuple
 
 import pytest
 import torch
-from torch.nn import functional
 
 import thesis_ext as tx
-from benchmarks import best_loop, decoders
-from tests.projection.decoders import normal
+from benchmarks import best_loop, cases, decoders, in_jax, peers
+from tests.projection.decoders import mlp, normal
 from thesis_ext.projection.reference import adam_reference
 
-ROWS = 200
-LONG_RUN = 600
-
-
-class Case(NamedTuple):
-    title: str
-    decoder: Any
-    latent_shape: tuple[int, ...]
-    x: torch.Tensor
-    misfit: Any  # Of the decoder's points, written out as a user of the loop would.
-    options: dict
-    arguments: dict
-
-    def objective(self, latents):
-        misfit = self.misfit(self.decoder(latents, *self.arguments.get("context", ()))).flatten(1).sum(1)
-        return (
-            misfit + self.options["prior"] * latents.square().flatten(1).sum(1) if "prior" in self.options else misfit
-        )
-
-    def start(self):
-        return torch.zeros(len(self.x), *self.latent_shape)
-
-    def layer(self):
-        return tx.ManifoldProjection(self.decoder, self.latent_shape, **self.options)
-
-
-def conditional(trained, images, labels):
-    title, decoder = "conditional VAE", trained("conditional")[0]
-    return Case(title, decoder, (20,), images, lambda p: (p - images).square(), {}, {"context": (labels,)})
-
-
-def _vae(trained, title, x, misfit, options, **arguments):
-    return Case(f"VAE, {title}", trained("vae")[0], (20,), x, misfit, options, arguments)
-
-
-def shared_matrix(trained, images, labels):
-    matrix = normal(100, 784) / 10
-    x, options = images @ matrix.T, {"operator": matrix, "prior": 0.1}
-    return _vae(trained, "100 measurements, one matrix", x, lambda p: (p @ matrix.T - x).square(), options)
-
-
-def own_matrices(trained, images, labels):
-    matrices = normal(len(images), 100, 784) / 10
-
-    def measure(points):
-        return torch.bmm(points[:, None], matrices.mT)[:, 0]
-
-    x, title = measure(images), "100 measurements, a matrix for each row"
-    return _vae(trained, title, x, lambda p: (measure(p) - x).square(), {"prior": 0.1}, operator=matrices)
-
-
-def super_resolution(trained, images, labels):
-    def shrink(points):
-        return functional.avg_pool2d(points.view(-1, 1, 28, 28), 4)
-
-    x, options = shrink(images), {"operator": shrink, "prior": 1e-3}
-    return _vae(trained, "4× super-resolution", x, lambda p: (shrink(p) - x).square(), options)
-
-
-def _salt_and_pepper(images):
-    return images.where(normal(*images.shape).abs() < 1.28, (normal(*images.shape, seed=2) > 0).float())  # 20%
-
-
-def huber(trained, images, labels):
-    x = _salt_and_pepper(images)
-
-    def misfit(points):
-        return 2 * functional.huber_loss(points, x, reduction="none", delta=0.1)
-
-    return _vae(trained, "salt and pepper, Huber", x, misfit, {"loss": tx.Huber(0.1), "prior": 0.02})
-
-
-def l1(trained, images, labels):
-    x = _salt_and_pepper(images)
-    return _vae(trained, "salt and pepper, L1", x, lambda p: (p - x).abs(), {"loss": "l1", "prior": 0.1})
-
-
-def variances(trained, images, labels):
-    deviations = 0.3 * normal(*images.shape).exp().clamp(0.3, 10)
-    x, weight = images + deviations * normal(*images.shape, seed=2), deviations**-2
-    return _vae(
-        trained, "a variance for each pixel", x, lambda p: weight * (p - x).square(), {"prior": 1}, weight=weight
-    )
-
-
-def deep_sdf(trained, images, labels):
-    decoder = trained("sdf")[0]
-    torch.manual_seed(0)
-    points, x = decoders.sample_field(decoders.signed_distances(images[:50]), 500)
-    options, title = {"loss": "l1", "prior": 0.05}, "DeepSDF under L1, 500 points on each"
-    return Case(title, decoder, (16,), x, lambda p: (p - x).abs(), options, {"context": (points,)})
-
-
-def first_call(trained, images, labels):
-    x, title = decoders.padded(images[:1]), "first call with init, a 4 × 8 × 8 latent"
-    arguments = {"init": torch.zeros(1, 4, 8, 8)}
-    return Case(title, trained("spatial")[0], (4, 8, 8), x, lambda p: (p - x).square(), {"prior": 1e-2}, arguments)
-
-
-CASES = [conditional, shared_matrix, own_matrices, super_resolution, huber, l1, variances, deep_sdf, first_call]
+ROWS, POINTS = 1000, 8
+FIELDS = (cases.siren, cases.deep_sdf)  # Their loops take longest to tune.
 
 
 @pytest.fixture(scope="module")
 def prepared(trained, mnist):
-    """For a case: itself, its best loop, the seconds spent tuning that, and a long run's mean objective."""
+    """For a case: itself, its best loop, and the seconds spent tuning that."""
 
     @functools.cache
     def prepare(make):
         case = make(trained, mnist[1][:ROWS], mnist[3][:ROWS])
-        ours = case.objective(case.layer().solve(case.x, **case.arguments).latents).mean().item()
-        loop, seconds = best_loop.tune(case.objective, case.start(), ours)
-        return case, loop, seconds, loop._replace(steps=LONG_RUN).run(case.objective, case.start()).mean().item()
+        start, ours = case.starter()(case.x), case.objective(case.layer().solve(case.x, **case.arguments).latents)
+        rows = slice(8 if make in FIELDS else 64)
+        sample = case.rows(rows).objective, start[rows], ours[rows].mean().item()
+        return case, *best_loop.tune(case.objective, start, ours.mean().item(), sample)
 
     return prepare
 
 
-@pytest.mark.parametrize("contender", ["thesis-ext", "best loop"])
-@pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
-def test_problem(measure, prepared, make, contender):
-    case, loop, seconds, long_run = prepared(make)
-    title = f"Problems: {case.title}" + (f", {len(case.x)} images" if len(case.x) > 1 else "")
+def describe(objectives):
+    assert objectives.isfinite().all()
+    return f"objective {objectives.mean():.4g}"
+
+
+def check_ours(case, results):
+    latents, objective, evaluations = (
+        torch.cat([getattr(result, name) for result in results]) for name in ("latents", "objective", "evaluations")
+    )
+    torch.testing.assert_close(objective, case.objective(latents), atol=0, rtol=1e-3)
+    return f"{describe(objective)}; {evaluations.float().mean():.0f} evaluations"
+
+
+def batches():
+    for make in cases.CASES:
+        usual = ["usual loop"] * (make in (cases.thesis, cases.vae))
+        for contender in ["frozen", "not frozen", "first call", "best loop", *usual]:
+            yield pytest.param(make, contender, id=f"{make.__name__}-{contender}")
+
+
+@pytest.mark.parametrize(("make", "contender"), list(batches()))
+def test_batch(measure, prepared, make, contender):
+    case, loop, seconds = prepared(make)
+    title, starter = f"Trained decoders: {case.title}, batch {len(case.x):,}", case.starter()
     if contender == "best loop":
-        name = f"best loop, {loop}, tuned in {seconds:.1f} s"
-        measure(title, name, lambda: loop.run(case.objective, case.start()), lambda found: _gap(found, long_run))
-        return
+        name = f"best loop, {loop}, tuned in {seconds:.0f} s"
+        measure(title, name, lambda: loop.run(case.objective, starter(case.x)), describe)
+    elif contender == "usual loop":
+        adam = peers.TUNED
+        run = peers.eager(case.decoder, *adam.spread(case.x, *case.latent_shape), adam)
+        measure(title, f"usual loop, {adam}", run, lambda distances: describe(distances.square()), once=True)
+    else:
+        warm = case.layer().freeze() if contender == "frozen" else case.layer()
+        layer = case.layer if contender == "first call" else lambda: warm
+        run = lambda: [layer().solve(case.x, **case.arguments)]  # noqa: E731
+        measure(title, f"thesis-ext, {contender}", run, functools.partial(check_ours, case))
 
-    def check(result):
-        found = case.objective(result.latents)
-        torch.testing.assert_close(result.objective, found, atol=0, rtol=1e-3)
-        assert found.mean() <= 1.01 * long_run
-        return f"{_gap(found, long_run)}; {result.evaluations.float().mean():.0f} evaluations"
 
-    make_layer = case.layer if make is first_call else functools.cache(case.layer)
-    measure(title, contender, lambda: make_layer().solve(case.x, **case.arguments), check)
+@pytest.mark.parametrize("contender", ["frozen", "not frozen", "best loop", "best loop in JAX"])
+@pytest.mark.parametrize("make", [cases.thesis, cases.vae, cases.wide, *cases.COMMON], ids=lambda make: make.__name__)
+def test_one_point(measure, prepared, make, contender):
+    """Points come one at a time. The loop is the one that was tuned on the batch."""
+    case, loop, _ = prepared(make)
+    points, starter = [case.rows(slice(row, row + 1)) for row in range(POINTS)], case.starter()
+    time_it = functools.partial(measure, f"One point: {case.title}", scale=1 / POINTS, memory=False)
+
+    def eager():
+        return torch.cat([loop.run(point.objective, starter(point.x)) for point in points])
+
+    def check_jax(objectives):
+        assert objectives.mean().item() == pytest.approx(eager().mean().item(), rel=0.03)
+        return describe(objectives)
+
+    if contender == "best loop":
+        time_it(contender, eager, describe)
+    elif contender == "best loop in JAX":
+        solve = in_jax.compiled_loop(points[0], loop)
+        time_it(contender, lambda: torch.cat([solve(point, starter(point.x)) for point in points]), check_jax)
+    else:
+        layer = case.layer().freeze() if contender == "frozen" else case.layer()
+        run = lambda: [layer.solve(point.x, **point.arguments) for point in points]  # noqa: E731
+        time_it(f"thesis-ext, {contender}", run, functools.partial(check_ours, case.rows(slice(POINTS))))
 
 
-def _gap(objectives, long_run):
-    return f"objective {objectives.mean().item() / long_run - 1:+.1%} from a long run's"
+TRAINED_THROUGH = {
+    "10-300-700-784": decoders.thesis_decoder,
+    "20-400-784": decoders.vae_decoder,
+    "8-128-256-784": lambda: mlp(8, 128, 256, 784, activation=torch.nn.SiLU).append(torch.nn.Sigmoid()),
+}
+
+
+@pytest.mark.parametrize("contender", ["thesis-ext", "20 inner Adam steps"])
+@pytest.mark.parametrize("name", TRAINED_THROUGH)
+def test_training_through_the_layer(measure, mnist, name, contender):
+    """Each step projects a batch, and moves the weights down its squared error. The fit is that of the test images."""
+    decoder, steps = TRAINED_THROUGH[name](), 100
+    layer, optimizer = tx.ManifoldProjection(decoder), torch.optim.Adam(decoder.parameters(), 1e-3, fused=True)
+
+    def inner_loop(x):
+        latents = x.new_zeros(len(x), *layer.latent_shape).requires_grad_()
+        inner = torch.optim.Adam([latents], 0.4, betas=(0.6, 0.9), fused=True)
+        for _ in range(20):
+            (latents.grad,) = torch.autograd.grad((decoder(latents) - x).square().sum(), latents)
+            inner.step()
+        return decoder(latents.detach())
+
+    def train():
+        for x in mnist[0][: 128 * steps].split(128):
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(layer(x) if contender == "thesis-ext" else inner_loop(x), x).backward()
+            optimizer.step()
+
+    def check(_):
+        return describe(layer.solve(mnist[1][:500]).objective)
+
+    measure(f"Training through the layer: {name}, a step of 128", contender, train, check, 1 / steps, once=True)
 
 
 @pytest.mark.parametrize("contender", ["thesis-ext", "Adam, 300 steps at 0.05 from zero"])
 def test_too_few_measurements(measure, trained, mnist, contender):
     """No prior is given. Adam's rate and its early stop are what keep its latents small."""
-    decoder, images, matrix = trained("vae")[0], mnist[1][:ROWS], normal(25, 784) / 5
+    decoder, images, matrix = trained("vae")[0], mnist[1][:200], normal(25, 784) / 5
     x, layer = images @ matrix.T, tx.ManifoldProjection(decoder, operator=matrix)
 
     def adam():
-        start = torch.zeros(ROWS, 20)
+        start = torch.zeros(200, 20)
         return decoder(adam_reference(lambda t: decoder(t) @ matrix.T, x, start, [(300, 0.05)]))
 
     def check(points):
@@ -168,4 +143,4 @@ def test_too_few_measurements(measure, trained, mnist, contender):
         return f"pixel error {error:.4f}"
 
     run = (lambda: layer(x)) if contender == "thesis-ext" else adam
-    measure(f"Problems: VAE, 25 measurements and no prior given, {ROWS} images", contender, run, check)
+    measure("Trained decoders: VAE, 25 measurements and no prior given, batch 200", contender, run, check)

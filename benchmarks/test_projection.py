@@ -95,28 +95,11 @@ def test_one_thread(measure, threads, trained, mnist, contender):
     problem.time(measure, contender)
 
 
-@pytest.mark.parametrize("contender", ["eager", "JAX", OURS])
-def test_vae(measure, trained, mnist, contender):
-    case = "Projection: VAE decoder 20-400-784, 1,000 MNIST images"
-    Problem(case, trained("vae")[0], mnist[1][:1000], 20, TUNED).time(measure, contender)
-
-
 @functools.cache
 def against_cheapest_adam(case, decoder, x, dim):
     sample = x[: 100 if x.shape[1] > 100 else 256]
     goal = tx.ManifoldProjection(decoder, dim).solve(sample).distance.mean().item()
     return Problem(case, decoder, x, dim, peers.cheapest_adam(decoder, sample, dim, goal, most_steps=150))
-
-
-@pytest.fixture(scope="session")
-def dcgan_problem(trained, mnist):
-    case = "Projection: DCGAN-style decoder (autograd path), 100 MNIST images"
-    return against_cheapest_adam(case, trained("dcgan")[0], mnist[1][:100], 16)
-
-
-@pytest.mark.parametrize("contender", ["eager", "torch.compile", OURS])
-def test_convolutional(measure, dcgan_problem, contender):
-    dcgan_problem.time(measure, contender)
 
 
 @functools.cache
@@ -207,25 +190,6 @@ def test_backward(measure, trained, mnist, contender):
         assert all(tensor.isfinite().all() for tensor in tensors)
 
     measure(case, contender, run, check)
-
-
-@pytest.mark.parametrize("contender", ["eager", OURS])
-def test_training_loop(measure, trained, mnist, contender):
-    """The weights change at every step, so the layer sets up its anchors every time."""
-    decoder, x = copy.deepcopy(trained("thesis")[0]).requires_grad_(), mnist[0][:128]
-    optimizer, layer = torch.optim.SGD(decoder.parameters(), 1e-4), tx.ManifoldProjection(decoder)
-    project = (
-        peers.eager(decoder, *TUNED.spread(x, 10), TUNED) if contender == "eager" else lambda: layer.solve(x).distance
-    )
-
-    def step():
-        optimizer.zero_grad()
-        (found := project()).mean().backward()
-        optimizer.step()
-        return found.detach()
-
-    name = OURS if contender == OURS else f"eager Adam, {TUNED}"
-    measure("Projection: a training step that changes the weights, thesis decoder, batch 128", name, step, describe)
 
 
 @pytest.mark.parametrize("contender", ["frozen", "not frozen"])

@@ -169,3 +169,25 @@ def test_what_cannot_be_differentiated_says_so():
         torch.func.vmap(tx.ManifoldProjection(decoder))(x)
     with pytest.raises(RuntimeError, match="gradient='identity'"):
         tx.ManifoldProjection(decoder.append(nn.Hardsigmoid()))(x).sum().backward()
+
+
+@pytest.mark.parametrize("case", ["plain", "mask", "weight", "clamped"])
+def test_a_reconstruction_loss_needs_no_hessian_and_has_the_right_gradient(case, monkeypatch):
+    decoder = mlp(3, 12, 8).double()
+    x, mask = near(decoder, 5, 3)[0], normal(5, 8) < 1 if case == "mask" else torch.ones(5, 8).bool()
+    weight = normal(8, dtype=x.dtype).exp() if case == "weight" else torch.ones(8, dtype=x.dtype)
+    x = x.clamp(min=0) if case == "clamped" else x
+    layer, direction = tx.ManifoldProjection(decoder), normal(12, 3, dtype=x.dtype)
+
+    def loss():
+        points = layer(x, mask, weight=weight)
+        points = points.clamp_(min=0) if case == "clamped" else points
+        return (weight * (points - x) ** 2 * mask).sum(1).sqrt().mean()
+
+    if case != "clamped":
+        monkeypatch.delattr("thesis_ext.projection.hessian.solve_directly")
+    (gradient,), sides = torch.autograd.grad(loss(), decoder[0].weight), []
+    for step in (1e-6, -2e-6):
+        decoder[0].weight.data += step * direction
+        sides.append(loss().detach())
+    assert_close((gradient * direction).sum(), (sides[0] - sides[1]) / 2e-6, atol=1e-6, rtol=1e-4)

@@ -329,3 +329,13 @@ def test_the_backend_can_be_forced():
         tx.ManifoldProjection(other, 3, backend="fused")(x)
     with pytest.raises(ValueError, match="expected backend to be"):
         tx.ManifoldProjection(fusable, 3, backend="cuda")
+
+
+def test_a_large_blur_of_one_channel_is_left_to_torch():
+    def blur(points):
+        return functional.conv2d(points.view(-1, 1, 96, 96), torch.ones(1, 1, 9, 9) / 81, padding=4)
+
+    layer = tx.ManifoldProjection(nn.Linear(3, 96 * 96), operator=blur)
+    assert "autograd, because its convolutions have so few channels" in repr(layer)
+    layer.backend = "fused"
+    assert "path: fused" in repr(layer)

@@ -110,6 +110,11 @@ def as_layers(program: Program) -> list[Dense] | None:
     return layers
 
 
+def count_products(program: Program) -> int:
+    """The multiply-adds of its matrices, in one forward pass."""
+    return sum(op.cells * program[op.input].width for op in program if op.kind == Kind.DENSE)
+
+
 def device_of(program: Program) -> torch.device:
     return next(op.weight for op in program if op.weight is not None).device
 

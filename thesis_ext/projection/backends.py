@@ -12,7 +12,7 @@ from torch import Tensor
 from thesis_ext._ops import decode as kernels
 from thesis_ext._ops.decode import Observations, Prior
 from thesis_ext._ops.descent import Descent, Method
-from thesis_ext._ops.program import Kind, Packed, pack, quantize
+from thesis_ext._ops.program import Packed, count_products, pack, quantize
 from thesis_ext.projection.decoder import Probe
 from thesis_ext.projection.losses import CellLoss
 from thesis_ext.projection.problem import Batch, Problem
@@ -63,8 +63,7 @@ class Fused:
     def of(cls, lowered: Lowered) -> "Fused":
         model = lowered.model
         decoder = None if lowered.operator is None else pack(lowered.decoder, backward=False)
-        products = sum(op.cells * model[op.input].width for op in model if op.kind == Kind.DENSE)
-        return cls(pack(model), decoder, lowered.contexts, products, max(op.sites for op in model))
+        return cls(pack(model), decoder, lowered.contexts, count_products(model), max(op.sites for op in model))
 
     @cached_property
     def approximation(self) -> Packed | None:

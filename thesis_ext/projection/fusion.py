@@ -5,12 +5,14 @@ from typing import NamedTuple
 import torch
 
 from thesis_ext._ops import decode as kernels
-from thesis_ext._ops.program import obstacle
+from thesis_ext._ops.program import Program, count_products, obstacle
 from thesis_ext.projection.backends import Fused
 from thesis_ext.projection.decoder import agree, check_rows_are_independent
 from thesis_ext.projection.operators import as_matrix
 from thesis_ext.projection.snapshot import Snapshot
 from thesis_ext.projection.tracing import Lowered, NotFusedError, lower
+
+_MOST_CACHED_MOVES = 2**19
 
 
 class Fusion(NamedTuple):
@@ -37,6 +39,8 @@ def fuse(snapshot: Snapshot) -> Fusion:
             raise NotFusedError(f"it is in {predictions.dtype}")
         if (reason := obstacle("search", lowered.model)) is not None:
             raise NotFusedError(reason)
+        if backend == "auto" and _is_mostly_moves(lowered.model):
+            raise NotFusedError("its convolutions have so few channels that torch is faster")
         fused = Fused.of(lowered)
         found = kernels.decode(fused.model, probe.latents, fused.read(snapshot.problem, probe.context))
         if not agree(predictions.reshape(2, -1), found, rounding=1e-4, slack=1e-2):
@@ -49,6 +53,12 @@ def fuse(snapshot: Snapshot) -> Fusion:
             raise ValueError(f"backend='fused' cannot run this problem, because {error}") from None
         return Fusion(lowered, None, str(error))
     return Fusion(lowered, fused, None)
+
+
+def _is_mostly_moves(program: Program) -> bool:
+    """The kernels gather and scatter whole pixels, and one of a single channel costs as much as 32 multiply-adds."""
+    moves = sum(op.blocks.shape[1] for op in program if op.blocks is not None)
+    return moves > max(_MOST_CACHED_MOVES, count_products(program) / 32)
 
 
 def lower_snapshot(snapshot: Snapshot) -> Lowered:

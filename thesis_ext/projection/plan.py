@@ -26,7 +26,7 @@ from thesis_ext.projection.starts import NearestAnchors, Starts
 from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anchors, typical_draw
 
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
-_QUANTIZED_TOLERANCE = 1e-4  # The tightest that a search in 16-bit integers reaches on most rows.
+_QUANTIZED_TOLERANCE = 5e-5  # The tightest that a search in 16-bit integers brings most rows near.
 _CAUTION = 0.01  # The default tolerance is at most this times the root of the preconditioner's reliability,
 _TIGHTEST = 1e-6  # but no tighter than float32 can reach.
 _RELIABLE, _WARY_CLOSE_FIT = 1e-2, 0.5  # Below that reliability, it also tightens for all but the roughest fits.
@@ -57,7 +57,7 @@ class Request(NamedTuple):
     incomplete: bool = False
     underdetermined: bool = False  # Some row may need the default prior.
     uneven: bool = False  # Some weights may dwarf the rest, which the preconditioner does not know.
-    few_rows: bool = False  # Too few to repay a survey of a decoder that needs autograd.
+    few_rows: bool = False  # Too few to repay a survey, unless the decoder is a fused MLP.
 
 
 class Plan(NamedTuple):
@@ -98,7 +98,8 @@ class Planner:
         needy = self.settings.chooses_prior and underdetermined(batch, dim, self.measured)
         if isinstance(needy, Tensor):
             needy = cuda.is_capturing(needy.device) or bool(needy.any())
-        cheap = self.frozen or self.fused_for(own_operator) is not None
+        fused = self.fused_for(own_operator)
+        cheap = self.frozen or (fused is not None and fused.sites == 1)
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
         uneven = batch.weight is not None and (cuda.is_capturing(batch.weight.device) or _is_uneven(batch.weight))
         weighted, has_mean = batch.weight is not None, batch.prior_mean is not None
