@@ -2,10 +2,8 @@
 
 import ctypes
 import os
-import sys
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +14,8 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("thesis-ext's kernels are not built; run `pip install .` or `make install`") from error
 
-_libtorch = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
-native.set_parallel_for(ctypes.cast(ctypes.CDLL(str(_libtorch)).torch_parallel_for, ctypes.c_void_p).value)
+# A look-up in torch's own module also searches the libraries that it links, wherever they were installed.
+native.set_parallel_for(ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value)
 
 # OpenMP's threads do not survive a fork: a child that opens a parallel region would wait for them for ever.
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
