@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -107,18 +108,26 @@ class World:
 
 
 @contextmanager
-def torchrun_world() -> Iterator[World]:
+def torchrun_world(device: str) -> Iterator[World]:
     """Join the processes that `torchrun` started, for the length of the block. Without torchrun, work alone.
 
-    Where there are GPUs, "cuda" then means this process's own.
+    `device` is where the work will run. "cuda" then means this process's own GPU, or a shared one if they are few.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
         yield World()
         return
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    # An optimiser imports this module, whose default arguments hold any group that exists by then. Gloo's threads would
+    # outlive `destroy_process_group`, and one that frees a tensor while Python is exiting aborts the process.
+    import_module("torch.distributed.nn.functional")
+    # NCCL refuses ranks that share a GPU. Gloo takes CUDA tensors too, through the host.
+    has_own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo")
     try:
-        yield World.of(True)
+        world = World.of(True)
+        yield world
+        world.gather(None)  # A barrier that needs no GPU: no process closes its connections while another reads.
     finally:
         dist.destroy_process_group()

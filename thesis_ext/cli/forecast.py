@@ -69,7 +69,7 @@ def forecast(
     model = model / outputs.MODEL if model and model.is_dir() else model
     folder = outputs.Folder(out, trains=model is None, sweeps=beta_sweep)
     folder.check(file, model)
-    with torchrun_world() as world:
+    with torchrun_world(device) as world:
         tell: Say = say if world.leads else lambda line: None
         if model is None:
             assert target is not None and horizon is not None

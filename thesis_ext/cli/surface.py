@@ -70,7 +70,7 @@ def fit(
     from thesis_ext.surface.model import SurfaceModel
 
     check_outputs([out], [data])
-    with torchrun_world() as world:
+    with torchrun_world(device) as world:
         hidden = None if hidden_sizes is None else tuple(map(int, widths))
         model = SurfaceModel(latent_dim, hidden, epochs, activation=activation.lower())
         model.set_params(scale=scale.value, false_alarm_rate=false_alarm_rate, random_state=seed)
@@ -135,7 +135,7 @@ def project(
     from thesis_ext.surface.model import SurfaceModel
 
     check_outputs([out], [data, model])
-    with torchrun_world() as world:
+    with torchrun_world(device) as world:
         surface = SurfaceModel.load(model)
         surface.layer_.to(usable_device(device))
         source = read_source(data, reading, surface)
