@@ -17,17 +17,23 @@ _HOST_READS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzer
 def capture(function, device, inputs):
     """Record `function()`, which has been called before. Returns its result, and a function that refills the result.
 
-    `inputs` are the tensors whose contents may change between replays.
+    `inputs` are the tensors whose contents may change between replays. They must stay where they are.
     """
     if device.type == "cuda":
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            result = function()
-        return result, graph.replay
-    recorder = _Recorder(inputs)
-    with recorder.capturing():
+        recording = torch.cuda.graph(graph)
+    else:
+        graph = _Recorder()
+        recording = graph.capturing()
+    with recording:
         result = function()
-    return result, recorder.replay
+    addresses = [tensor.data_ptr() for tensor in _tensors(inputs)]
+
+    def replay():
+        assert addresses == [tensor.data_ptr() for tensor in _tensors(inputs)], "a graph reads the old memory"
+        graph.replay()
+
+    return result, replay
 
 
 def _tensors(*values):
@@ -38,16 +44,24 @@ def _storages(*values):
     return {tensor.untyped_storage()._cdata for tensor in _tensors(*values)}
 
 
-class _Recorder(TorchDispatchMode):
-    """As in a CUDA graph, a replay runs the same ops and launches on the same memory, and no Python between them."""
+def _copies_from_host(function, args, place):
+    is_literal = function in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor)
+    return function is torch.Tensor.new_tensor or (is_literal and isinstance(place, torch.device))
 
-    def __init__(self, inputs):
+
+class _Recorder(TorchDispatchMode):
+    """As in a CUDA graph, a replay runs the same ops and launches on the same memory, and no Python between them.
+
+    Every tensor counts as the device's, other than those that the capture makes with device="cpu" spelled out.
+    """
+
+    def __init__(self):
         super().__init__()
-        self.steps, self.varying, self.inside_op = [], _storages(inputs), False
+        self.steps, self.on_host, self.inside_op = [], set(), False
         self.pool = []  # Launches hold bare pointers, so whatever the capture allocates must stay.
 
     def refuse(self, name, *values):
-        if self.varying & _storages(*values):
+        if _storages(*values) - self.on_host:
             raise RuntimeError(f"{name} reads a result on the host, which is not permitted while capturing")
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -58,8 +72,8 @@ class _Recorder(TorchDispatchMode):
             self.refuse("a Boolean index", [index for index in _tensors(args[1]) if index.dtype == torch.bool])
         with mock.patch.object(self, "inside_op", True):
             result = op(*args, **kwargs)
-        if self.varying & _storages(args, kwargs):
-            self.varying |= _storages(result)
+        if (read := _storages(args, kwargs)) and read <= self.on_host:
+            self.on_host |= _storages(result)
         self.pool.append(result)
         if "empty" not in name:
             self.steps.append((op, args, kwargs, _tensors(result)))
@@ -73,7 +87,15 @@ class _Recorder(TorchDispatchMode):
             def __torch_function__(self, function, types, args=(), kwargs=None):
                 if function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu):
                     recorder.refuse(function.__name__, args)
-                return function(*args, **(kwargs or {}))
+                place = (kwargs or {}).get("device")
+                if _copies_from_host(function, args, place):
+                    raise RuntimeError(
+                        f"{function.__name__} copies from the host, which is not permitted while capturing"
+                    )
+                result = function(*args, **(kwargs or {}))
+                if isinstance(place, str) and place == "cpu":
+                    recorder.on_host |= _storages(result)
+                return result
 
         def recorded_launch(*args):
             if not self.inside_op:

@@ -219,8 +219,9 @@ def test_a_capture_that_cannot_work_is_refused(shim, case):
 
 
 def test_the_stand_in_for_a_graph_refuses_reads_by_the_host(shim):
-    x = torch.ones(3)
-    for read in (lambda: bool(x.sum()), lambda: (x + 1).tolist(), lambda: x[x > 0]):
+    x, constant = torch.ones(3), torch.ones(())
+    copies = lambda: x.new_tensor([1.0]), lambda: torch.tensor([1.0], device=x.device)
+    for read in (lambda: bool(x.sum()), lambda: (x + 1).tolist(), lambda: x[x > 0], constant.item, *copies):
         with pytest.raises(RuntimeError, match="not permitted while capturing"):
             capture(read, x.device, [x])
 
