@@ -59,7 +59,7 @@ def shim(request, monkeypatch):
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    """A GPU that can run the kernels, with TF32 off."""
+    """A GPU that can run the kernels, with TF32 off. As on the shim, they are used without their proofs."""
     import torch
 
     from thesis_ext._ops import cuda
@@ -67,6 +67,7 @@ def gpu(request, monkeypatch):
     if not torch.cuda.is_available():
         _missing(request, "there is no GPU")
     device = torch.device("cuda", torch.cuda.current_device())
+    monkeypatch.setattr(cuda.runtime, "needs_proof", False)
     if reason := cuda.obstacle(device):
         _missing(request, reason)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -39,6 +39,14 @@ def test_one_warning_names_the_cause(shim, error, capability, expected):
         cuda.launch("decode", CPU, {})
 
 
+def test_the_module_is_probed_with_its_device_selected(shim, monkeypatch):
+    """Or else its own guard would go back to device 0, and so make a context there."""
+    shim.device_index, selected = 1, []
+    monkeypatch.setattr(shim.module, "probe", lambda index: selected.append((index, shim.selected_index)))
+    assert cuda.usable(CPU)
+    assert selected == [(1, 1)]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_the_real_module_loads_without_a_driver():
     module = pytest.importorskip("thesis_ext._cuda")

@@ -73,8 +73,8 @@ def _gpu_obstacle(device: torch.device, shapes: tuple[torch.Size, ...]) -> str |
     sizes = _checked_sizes(shapes)
     if any(network.layers > 1 or network.hidden > _MOST_GPU_HIDDEN for network in sizes):
         return f"on a GPU, cuDNN runs stacked layers and hidden sizes over {_MOST_GPU_HIDDEN}"
-    if not cuda.usable(device):
-        return cuda.obstacle(device)
+    if not cuda.usable(device, "bottleneck"):
+        return cuda.obstacle(device, "bottleneck")
     fields = {"sizes": sizes, "weights": [0] * len(shapes), "categorical": False}
     fits = cuda.runtime.module.bottleneck_fits(fields, cuda.runtime.index(device))
     return None if fits else "the layers are too wide for the GPU's shared memory"

@@ -1,9 +1,13 @@
-"""The CUDA kernels' module: whether it can run on a device, and launching its kernels there."""
+"""The CUDA kernels' module: whether it runs on a device and gives right answers there, and launching its kernels."""
 
+import threading
 import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +18,39 @@ _REINSTALL = "reinstall thesis-ext (pip install --force-reinstall --no-deps --no
 _OLD_DRIVER = ("cudaErrorInsufficientDriver", "cudaErrorUnsupportedPtxVersion", "cudaErrorCallRequiresNewerDriver")
 _NOT_BUILT_FOR = ("cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction")
 
+Feature = Literal["projection", "bottleneck"]
+
+
+class Comparison(NamedTuple):
+    """A result of the kernels, and what plain PyTorch gives for it."""
+
+    name: str
+    found: Tensor
+    expected: Tensor
+    tolerance: float  # Relative to the largest expected entry.
+
+
+class ProofPostponedError(Exception):
+    """A proof cannot run just now, which says nothing against the kernels."""
+
+
+#: Runs a feature's kernels on small problems. Within it they count as usable, and it has a thread of its own.
+Proof = Callable[[torch.device], Iterable[Comparison]]
+proofs: dict[Feature, Proof] = {}  # Each feature's package adds its own.
+_this_thread = threading.local()
+
 
 class Runtime:
     """The compiled module, and what it asks of torch. The tests replace it with one that runs on the CPU."""
 
     device_type = "cuda"
+    needs_proof = True
 
     def __init__(self) -> None:
         self.obstacles: dict[int, str | None] = {}
+        self.verdicts: dict[tuple[Feature, int], str | None] = {}
         self.warned: set[str] = set()
+        self.lock = threading.Lock()
 
     @cached_property
     def module(self) -> Any:
@@ -34,6 +62,10 @@ class Runtime:
 
     def index(self, device: torch.device) -> int:
         return torch.cuda.current_device() if device.index is None else device.index
+
+    def selected(self, index: int) -> AbstractContextManager[Any]:
+        """Makes the device current. Unlike the module's own guard, torch's leaves no context on the previous one."""
+        return torch.cuda.device(index)
 
     def stream(self, device: torch.device) -> int:
         return torch.cuda.current_stream(device).cuda_stream
@@ -70,28 +102,34 @@ def is_capturing(device: torch.device) -> bool:
     return is_gpu(device) and runtime.is_capturing(device)
 
 
-def obstacle(device: torch.device) -> str | None:
-    """Why the CUDA kernels cannot run on this GPU, and what to do about it; None if they can."""
-    index = runtime.index(device)
-    if index not in runtime.obstacles:
-        runtime.obstacles[index] = _diagnose(device, index)
-    return runtime.obstacles[index]
+def obstacle(device: torch.device, feature: Feature = "projection") -> str | None:
+    """Why a feature's kernels cannot be used on this GPU, and what to do about it; None if they can.
+
+    The first call for each GPU runs the feature's proof.
+    """
+    reason = _loading_obstacle(device)
+    if reason is None and runtime.needs_proof and feature in proofs and not hasattr(_this_thread, "proves"):
+        return _verdict(feature, device)
+    return reason
 
 
-def usable(device: torch.device) -> bool:
-    """Whether `device` is a GPU that can run the kernels. Each reason why one cannot is given in one warning."""
+def usable(device: torch.device, feature: Feature = "projection") -> bool:
+    """Whether `device` is a GPU on which the kernels can be used. Each reason why not is given in one warning."""
     if not is_gpu(device):
         return False
-    reason = obstacle(device)
-    if reason is not None and reason not in runtime.warned:
+    if (reason := obstacle(device, feature)) is None:
+        return True
+    with runtime.lock:
+        is_new = reason not in runtime.warned
         runtime.warned.add(reason)
+    if is_new:
         warnings.warn(f"thesis-ext is using its slower autograd path on {device}, because {reason}", stacklevel=2)
-    return reason is None
+    return False
 
 
 def kernels(device: torch.device) -> Any:
     """The compiled module, for a GPU that can run it."""
-    if (reason := obstacle(device)) is not None:
+    if (reason := _loading_obstacle(device)) is not None:
         raise RuntimeError(f"thesis-ext cannot use its CUDA kernels on {device}, because {reason}")
     return runtime.module
 
@@ -110,13 +148,65 @@ def launch(kernel: str, device: torch.device, fields: dict[str, Any]) -> None:
     run(fields, module.Launch(index, runtime.stream(device), scratch.data_ptr()))
 
 
+def _verdict(feature: Feature, device: torch.device) -> str | None:
+    key = feature, runtime.index(device)
+    if key in runtime.verdicts:
+        return runtime.verdicts[key]
+    if runtime.is_capturing(device):
+        raise RuntimeError(
+            f"thesis-ext checks the {feature}'s kernels when they are first used on a GPU, which a CUDA graph cannot "
+            "capture; make one ordinary call first"
+        )
+    # A new thread has none of the caller's modes: no_grad, inference, autocast, a default device, a checkpoint's hooks.
+    with runtime.lock, ThreadPoolExecutor(1) as pool:
+        if key not in runtime.verdicts:
+            try:
+                runtime.verdicts[key] = pool.submit(_prove, feature, device, key[1]).result()
+            except ProofPostponedError as error:
+                return f"the {feature}'s kernels cannot be checked on their first use {error}"
+    return runtime.verdicts[key]
+
+
+def _prove(feature: Feature, device: torch.device, index: int) -> str | None:
+    _this_thread.proves = True
+    # Autograd's own thread for the device may be among those that wait for this verdict.
+    with runtime.selected(index), torch.autograd.set_multithreading_enabled(False):
+        try:
+            fault = next(filter(None, map(_difference, proofs[feature](device))), None)
+        except (ProofPostponedError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # A launch that fails, or wrong numbers that a later step refuses.
+            fault = f"it raised {type(error).__name__}: {error}"
+    return fault and (
+        f"the {feature}'s kernels failed their check against plain PyTorch on this GPU: {fault}; "
+        "please report this, with the output of `thesis-ext info`"
+    )
+
+
+def _difference(comparison: Comparison) -> str | None:
+    found, expected = (tensor.detach().cpu().double() for tensor in (comparison.found, comparison.expected))
+    errors, limit = (found - expected).abs().flatten(), comparison.tolerance * expected.abs().max()
+    if (errors <= limit).all():
+        return None
+    worst = errors.argmax()  # A NaN, if there is one.
+    return f"for {comparison.name} they gave {found.flatten()[worst]:.7g} in place of {expected.flatten()[worst]:.7g}"
+
+
+def _loading_obstacle(device: torch.device) -> str | None:
+    index = runtime.index(device)
+    if index not in runtime.obstacles:
+        runtime.obstacles[index] = _diagnose(device, index)
+    return runtime.obstacles[index]
+
+
 def _diagnose(device: torch.device, index: int) -> str | None:
     module = runtime.module
     if torch.version.hip:
         return "the kernels need an NVIDIA GPU, and this PyTorch is for ROCm"
     if module is None:
         return f"the package was built without CUDA; put nvcc 12+ on PATH, set THESIS_EXT_CUDA=1 and {_REINSTALL}"
-    error = module.probe(index)
+    with runtime.selected(index):
+        error = module.probe(index)
     if error in _OLD_DRIVER:
         return (
             f"the NVIDIA driver is too old for CUDA {module.toolkit}, which built the kernels; update the driver, or "

@@ -1,6 +1,8 @@
 """`thesis-ext info`: what was built, and what it can run on."""
 
 import platform
+from importlib import import_module
+from typing import get_args
 
 from thesis_ext.cli.printing import say
 
@@ -24,8 +26,11 @@ def info() -> None:
         "device cpu": f"fused kernels; threads: {torch.get_num_threads()}",
     }
     for index in range(torch.cuda.device_count()):
-        obstacle = cuda.obstacle(torch.device("cuda", index))
-        path = f"autograd, because {obstacle}" if obstacle else "fused kernels"
+        for feature in get_args(cuda.Feature):
+            import_module(f"thesis_ext.{feature}")  # It brings its proof.
+        obstacles = dict.fromkeys(cuda.obstacle(torch.device("cuda", index), feature) for feature in cuda.proofs)
+        reasons = "; and because ".join(filter(None, obstacles))
+        path = f"autograd, because {reasons}" if reasons else "fused kernels, checked against PyTorch"
         lines[f"device cuda:{index}"] = f"{torch.cuda.get_device_name(index)}; {path}"
     if not torch.cuda.device_count():
         lines["device cuda"] = "none found" if torch.backends.cuda.is_built() else "none; this PyTorch has no CUDA"

@@ -5,6 +5,7 @@ import importlib.util
 import sysconfig
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from thesis_ext._ops import cuda
 
@@ -38,16 +39,21 @@ class ShimRuntime(cuda.Runtime):
     """A small GPU with an H100's shared memory. Set `controls` to make it another."""
 
     device_type = "cpu"
+    needs_proof = False  # A test of a kernel must see its faults, and not the path that is taken in its place.
 
     def __init__(self, path):
         super().__init__()
         self.module = load("shim._cuda", path)
         self.device_index, self.current_stream, self.capturing, self.compute_capability = 0, 0, False, (9, 0)
+        self.selected_index = None
         self.controls = Controls.in_dll(ctypes.CDLL(str(path)), "shim_controls")
         self.controls.__init__(2, HOPPER_SHARED_BYTES, 0, 0, -1, 0, 0, 128)
 
     def index(self, device):
         return self.device_index
+
+    def selected(self, index):
+        return mock.patch.object(self, "selected_index", index)
 
     def stream(self, device):
         return self.current_stream

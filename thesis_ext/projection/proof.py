@@ -1,0 +1,116 @@
+"""The check that the projection's CUDA kernels must pass on each GPU before they are used there.
+
+Each case runs through the layer on the GPU, and in plain PyTorch in float64 on the CPU. To cover another kind of
+decoder or search, add a line to `CASES`.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from thesis_ext._hooks import has_global_hooks
+from thesis_ext._ops.cuda import Comparison, ProofPostponedError
+from thesis_ext.projection.layer import ManifoldProjection
+from thesis_ext.projection.reference import adam_reference, nearest_reference
+from thesis_ext.projection.solvers import AdamSolver, QuasiNewtonSolver, Solver
+
+_ROWS, _ANCHORS = 11, 40
+_ADAM, _QUASI_NEWTON = AdamSolver([(4, 0.02)]), QuasiNewtonSolver()
+
+
+def _mlp(weights: list[Tensor], hidden: Tensor) -> Tensor:
+    for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+        hidden = functional.linear(hidden, weight, bias).tanh()
+    return functional.linear(hidden, *weights[-2:]).sigmoid()
+
+
+def _waves(weights: list[Tensor], *inputs: Tensor) -> Tensor:
+    """It has no matrix product, so the user's choice of TF32 cannot change it."""
+    return ((torch.cat(inputs, dim=1)[:, None] * weights[0]).sum(2) + weights[1]).sin()
+
+
+class Case(NamedTuple):
+    name: str
+    decoder: Callable[..., Tensor]  # Of the weights and biases of `widths`, the latents, and the context if any.
+    widths: tuple[int, ...]
+    solver: Solver
+    masked: bool = False
+    fused: bool = True
+    dtype: torch.dtype = torch.float32
+    context: int = 0  # How many of the first width's columns are context, and not latent.
+
+
+CASES = [
+    Case("an MLP", _mlp, (3, 21, 38), _ADAM),
+    Case("an MLP with a mask", _mlp, (3, 21, 38), _ADAM, masked=True),
+    Case("an MLP with a mask", _mlp, (3, 21, 38), _QUASI_NEWTON, masked=True),
+    # Its weights do not fit in shared memory, and its outputs are enough for the default tolerance to be loose.
+    Case("a wide MLP", _mlp, (5, 130, 300), _QUASI_NEWTON),
+    Case("a decoder with a context", _waves, (5, 20), _ADAM, fused=False, context=2),
+    *(
+        Case(f"a decoder in {dtype} through autograd", _waves, (3, 20), solver, fused=False, dtype=dtype)
+        for dtype in (torch.float32, torch.float64)
+        for solver in (_ADAM, _QUASI_NEWTON)
+    ),
+]
+
+
+def prove(device: torch.device) -> Iterator[Comparison]:
+    if has_global_hooks() or torch.compiler.is_exporting():  # The layer would not fuse, or would refuse to run.
+        raise ProofPostponedError("under global module hooks or torch.export; call the layer once beforehand")
+    for case in CASES:
+        for comparison in _compare(case, device):
+            yield comparison._replace(name=f"{comparison.name} of {type(case.solver).__name__} on {case.name}")
+
+
+def _compare(case: Case, device: torch.device) -> Iterator[Comparison]:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.to(device, case.dtype)
+
+    weights = [part for n, m in pairwise(case.widths) for part in (normal(m, n) / n**0.5, normal(m) / 4)]
+    anchors = normal(_ANCHORS, case.widths[0] - case.context) / 2
+    context = [normal(_ROWS, case.context) / 2] if case.context else []
+
+    def decode(latents: Tensor) -> Tensor:
+        return case.decoder(weights, latents, *context)
+
+    # Each answer is near an anchor of its own, so rounding cannot choose another.
+    answers = anchors[:_ROWS] + normal(_ROWS, anchors.shape[1]) / 20
+    observed = normal(_ROWS, case.widths[-1]) < (0.7 if case.masked else math.inf)
+    x = _targets(decode, answers, normal(*observed.shape) / 50, observed)
+    on_device = partial(case.decoder, list(map(moved, weights)))
+    layer = ManifoldProjection(on_device, anchors=moved(anchors), solver=case.solver)
+    # Anchors cannot be searched under a context, so such a case is given its starts.
+    starts = anchors[:_ROWS] if context else nearest_reference(decode, anchors, x)[:, 0]
+    init = moved(starts) if context else None
+    found = layer.solve(moved(x.nan_to_num(9.0)), observed.to(device), init, context=list(map(moved, context)))
+
+    if isinstance(case.solver, AdamSolver):
+        answers, slack = adam_reference(decode, x, starts, case.solver.stages), 1e-3
+    else:
+        slack = 2e-2  # The solver stops within its tolerance.
+        yield Comparison("the convergence", found.converged, torch.ones(_ROWS), 0)
+    points = decode(found.latents.cpu().double())
+    yield Comparison("the choice of the fused path", torch.tensor(found.fused), torch.tensor(case.fused), 0)
+    yield Comparison("the points", found.points, points, 1e-4)
+    yield Comparison("the distances", found.distance, (points - x).nan_to_num().norm(dim=1), 1e-4)
+    yield Comparison("the latents", found.latents, answers, slack)
+
+
+def _targets(decode: Callable[[Tensor], Tensor], latents: Tensor, noise: Tensor, observed: Tensor) -> Tensor:
+    """Points whose projections have these latents, since they lie a short way along a normal of the manifold."""
+    steps = 1e-6 * torch.eye(latents.shape[1], dtype=latents.dtype)
+    tangents = torch.stack([decode(latents + step) - decode(latents - step) for step in steps], dim=2)
+    basis, noise = torch.linalg.qr(tangents * observed[..., None]).Q, (noise * observed)[..., None]
+    return (decode(latents) + (noise - basis @ (basis.mT @ noise))[..., 0]).where(observed, math.nan)
