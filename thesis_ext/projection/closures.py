@@ -22,6 +22,12 @@ def closure_tensors(*functions: object) -> list[Tensor]:
     return [*held, *(value for value in found if isinstance(value, Tensor))]
 
 
+def closure_modules(function: object) -> list[nn.Module]:
+    """The modules that the function names, and their submodules."""
+    found = _reach(function, frozenset(), set(), _DEPTH)
+    return [module for value in found if isinstance(value, nn.Module) for module in value.modules()]
+
+
 def _reach(value: Any, names: frozenset[str], seen: set[int], depth: int) -> Iterator[Tensor | nn.Module]:
     """`names` are the attributes that the code in question uses."""
     if id(value) in seen or depth < 0 or isinstance(value, type | ModuleType | Opaque):

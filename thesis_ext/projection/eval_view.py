@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from thesis_ext._ops import cuda, cudnn
+
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -48,8 +50,8 @@ class EvalView:
             return self._view_module(value, private)
         if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
             return MethodType(value.__func__, self(value.__self__, private))
-        if isinstance(value, FunctionType) and self._copy:
-            return self._copy_function(value)
+        if isinstance(value, FunctionType):
+            return self._copy_function(value) if self._copy else _view_function(value)
         if type(value) is partial:
             return partial(self(value.func, private), *self(value.args, private), **self(value.keywords, private))
         if type(value) in (list, tuple, dict):
@@ -87,6 +89,8 @@ class EvalView:
         if self._copy:  # Hooks that are added later are not the copy's.
             state.update({name: copy.copy(state[name]) for name in _BOOKKEEPING & state.keys()})
         state.pop("_compiled_call_impl", None)
+        if _is_cudnn_recurrence(view) and not self._copy:  # A copy may be moved or saved, and is viewed again to run.
+            state["forward"] = partial(_without_cudnn, view.forward)
         if custom:
             view.eval()
         self.tensors += [
@@ -121,6 +125,22 @@ class EvalView:
         self.modules.append(view)
         self.tensors += [*view.parameters(), *view.buffers()]
         return view
+
+
+def _is_cudnn_recurrence(module: nn.Module) -> bool:
+    """cuDNN's recurrent layers have no derivative in eval mode, and no second one in any mode. Torch's own have."""
+    return isinstance(module, nn.RNNBase) and any(cuda.is_gpu(weight.device) for weight in module.parameters())
+
+
+def _without_cudnn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with cudnn.disabled:
+        return function(*args, **kwargs)
+
+
+def _view_function(function: FunctionType) -> Callable[..., Any]:
+    from thesis_ext.projection.closures import closure_modules  # It imports this module.
+
+    return partial(_without_cudnn, function) if any(map(_is_cudnn_recurrence, closure_modules(function))) else function
 
 
 def names_in(code: CodeType) -> frozenset[str]:
