@@ -323,10 +323,23 @@ def _monthly(*days):
 
 
 CALENDARS = {name: pd.date_range("2015", periods=130, freq=name) for name in ("BME", "BMS", "BQE", "SMS", "SME")}
-CALENDARS |= {name: pd.date_range("2015", periods=130, freq=name) for name in ("WOM-3FRI", "LWOM-THU", "2W", "10D")}
+CALENDARS |= {name: pd.date_range("2015", periods=130, freq=name) for name in ("WOM-3FRI", "2W", "10D")}
+CALENDARS["LWOM-THU"] = pd.date_range("2015", periods=130, freq=pd.offsets.LastWeekOfMonth(weekday=3))
 CALENDARS |= {str(days): _monthly(*days) for days in [(29,), (30,), (10, 25), (1, 11, 21)]}
 CALENDARS["payday"] = pd.DatetimeIndex([pd.offsets.BDay().rollback(day) for day in _monthly(15, 31)])
 CALENDARS["the 1st or the Friday before"] = pd.DatetimeIndex([pd.offsets.BDay().rollback(day) for day in _monthly(1)])
+
+
+@pytest.mark.parametrize(
+    ("step", "last", "expected"),
+    [
+        (Step("months", 12), "2020-01-01", datetime(2320, 1, 1)),
+        (Step("days", 1), "2262-01-01", datetime(2262, 10, 28)),
+        (Step("nanoseconds", 3600 * 10**9), "2262-04-11", datetime(2262, 4, 23, 12)),
+    ],
+)
+def test_times_in_nanoseconds_are_continued_past_2262(step, last, expected):
+    assert step.after(pd.Timestamp(last).as_unit("ns"), 300)[-1] == expected
 
 
 @pytest.mark.parametrize("name", CALENDARS)

@@ -66,11 +66,15 @@ class Step:
 
     def after(self, last: pd.Timestamp, count: int) -> pd.DatetimeIndex:
         """The `count` times that follow `last`. Working days know of no holidays."""
+        # Times in nanoseconds, which pandas 2 makes by default, end in 2262. NumPy's sums would wrap around to 1677.
+        unit: Literal["us"] | None = None
+        if last.year + count * (self.duration / pd.Timedelta(days=365)) >= 2261:
+            last = last.as_unit(unit := "us")
         if self.unit == "nanoseconds" and not self.local:
-            return pd.date_range(last, periods=count + 1, freq=self.duration)[1:]
+            return pd.date_range(last, periods=count + 1, freq=self.duration, unit=unit)[1:]
         local, steps = last.tz_localize(None), self.size * np.arange(1, count + 1)
         if self.unit == "nanoseconds":
-            times = pd.date_range(local, periods=count + 1, freq=self.duration)[1:]
+            times = pd.date_range(local, periods=count + 1, freq=self.duration, unit=unit)[1:]
         else:
             today = local.to_datetime64().astype("M8[D]")
             times = pd.DatetimeIndex(local.to_datetime64() + (self._dates_after(today, steps) - today))
