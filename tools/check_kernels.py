@@ -33,6 +33,8 @@ def sanitizer_environment() -> dict[str, str]:
 def run_tests(name: str, environment: dict[str, str], *options: str) -> bool:
     # A sanitizer ends the process, and would take with it a report that pytest had captured from the descriptor.
     command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-p", "no:cacheprovider", *options, *KERNEL_TESTS]
+    # The runs share the cores, so a thread that spins while it waits for work would take another run's time.
+    environment = environment | {"OMP_WAIT_POLICY": "passive"}
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
