@@ -36,10 +36,11 @@ lint: install
 test: lint
 	$(VENV)/bin/pytest
 	$(VENV)/bin/python tools/check_kernels.py
+	$(VENV)/bin/python -m tools.gpu_check --rehearse --brief --report build/rehearsal.json
 
 # These two use the Python at hand, and need no `make install`.
 gpu-check:
-	$(PYTHON) tools/gpu_check.py $(if $(REHEARSE),--rehearse)
+	$(PYTHON) -m tools.gpu_check $(if $(REHEARSE),--rehearse) $(if $(REPORT),--report "$(REPORT)")
 
 check-installs:
 	$(PYTHON) tools/check_installs.py $(CHECKS)

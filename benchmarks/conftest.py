@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.gpu import backend, bench  # noqa: F401
 from tests.conftest import data_dir, threads  # noqa: F401
 
 SECONDS_PER_CONTENDER = 1.0

@@ -1,6 +1,5 @@
 """Decoders trained on MNIST for the benchmarks. Their weights are kept in pytest's cache between runs."""
 
-import scipy.ndimage
 import torch
 from torch import nn
 from torch.nn import functional
@@ -58,7 +57,8 @@ class DeepSdf(nn.Module):
 
 def signed_distances(images):
     """(images, 1, 28, 28), in units of half the image's width."""
-    distance = scipy.ndimage.distance_transform_edt
+    from scipy.ndimage import distance_transform_edt as distance  # The GPU's benchmarks do without SciPy.
+
     fields = [torch.tensor(distance(~inside) - distance(inside)) for inside in (images.view(-1, 28, 28) > 0.5).numpy()]
     return torch.stack(fields).float()[:, None] / 14
 
@@ -95,7 +95,7 @@ def _train_as_vae(decoder, logits, encoder, images, epochs):
         kl = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
         return functional.binary_cross_entropy_with_logits(found, images[rows], reduction="sum") + kl
 
-    _minimise(loss, [encoder, decoder], len(images), epochs)
+    _minimise(loss, [encoder.to(images.device), decoder], len(images), epochs)
 
 
 def train_as_surface(decoder, images, labels):

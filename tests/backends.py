@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "heavy: too many accesses to shared memory for compute-sanitizer's racecheck")
     if config.getoption("sanitized"):
         import importlib.util
         from pathlib import Path

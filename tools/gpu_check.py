@@ -1,6 +1,7 @@
-"""Builds the kernels for this GPU, tests, sanitizes and times them, and writes one JSON report: `make gpu-check`.
+"""Builds the kernels for this GPU, and tests, times and sanitizes them: `make gpu-check`.
 
-It needs no network and no file outside the checkout, and stops after eight minutes whatever happens.
+It writes a JSON report, and beside it the tables (.md) and every command's output (.log). It needs no network and no
+file outside the checkout, and stops after eight minutes whatever happens.
 """
 
 import argparse
@@ -8,62 +9,125 @@ import contextlib
 import json
 import os
 import platform
-import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from typing import Any, NamedTuple
 
 import pybind11
 import torch
-from check_kernels import KERNEL_TESTS
+
+from tools import gpu_report, journal
+from tools.check_kernels import KERNEL_TESTS
+from tools.gpu_report import Record
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = 470
-# Named one by one, since other files import packages that a GPU machine may lack.
-TESTS = ["tests/cuda", *KERNEL_TESTS[1:], "tests/bottleneck/test_module.py"]
-if find_spec("scipy") and find_spec("hypothesis"):
-    TESTS.append("tests/projection")
-BENCHMARKS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("benchmarks/test_gpu_*.py"))
+SECONDS = 465
+# Seconds that each stage leaves for those after it, so that a slow one cannot cost the whole answer.
+LEFT_BY_TESTS, LEFT_BY_BENCHMARKS = 290, 70
+LEAST_FOR_TESTS = 45  # After a slow build.
+PATIENCE = 60  # For one test, and twice that under a sanitizer.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_NO_TESTS = 5  # pytest's exit status.
 
-Stage = dict[str, Any]
+
+class Finished(NamedTuple):
+    status: int | None  # None if it ran out of time.
+    output: str
+
+
+class FileResult(NamedTuple):
+    tests: dict[str, journal.Entry]
+    fault: str | None  # What went wrong that no test accounts for.
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(pattern))
+
+
+def gpu_tests() -> list[str]:
+    """Other files import packages that a GPU machine may lack. The kernels' own tests come first."""
+    found = [*KERNEL_TESTS, *files("tests/cuda/test_*.py"), "tests/bottleneck/test_module.py"]
+    if find_spec("scipy") and find_spec("hypothesis"):
+        found += files("tests/projection/test_*.py")
+    return list(dict.fromkeys(found))
 
 
 class Check:
-    def __init__(self, scratch: Path, rehearse: bool) -> None:
-        self.scratch, self.rehearse = scratch, rehearse
-        self.deadline = time.monotonic() + SECONDS
+    def __init__(self, log: Path, backend: str, seconds: float = SECONDS) -> None:
+        self.log, self.backend, self.deadline = log, backend, time.monotonic() + seconds
         self.path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-        self.pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-        self.pytest.append(f"--backends={'shim' if rehearse else 'gpu'}")
+        self._log_lock = threading.Lock()
+        log.write_text("")
 
-    def run(self, command: list[Any], limit: float = SECONDS, **environment: str) -> Stage:
-        start = time.monotonic()
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            options = {"cwd": ROOT, "env": os.environ | {"PATH": self.path} | environment, "start_new_session": True}
-            process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **options)
-            try:
-                status = "failed" if process.wait(max(0, min(limit, self.deadline - start))) else "passed"
-            except subprocess.TimeoutExpired:
-                status = "out of time"
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-            log.seek(0)
-            return {"status": status, "seconds": round(time.monotonic() - start, 1), "output": log.read()[-6000:]}
+    def run(self, command: Sequence[Any], until: float, **environment: str) -> Finished:
+        """Ends the command, and all that it started, by the time `until`."""
+        words, status = list(map(str, command)), None
+        if time.monotonic() >= until:
+            return Finished(None, "")
+        environment = os.environ | {"PATH": self.path, "PYTHONUNBUFFERED": "1"} | environment
+        with tempfile.TemporaryFile("w+", errors="replace") as file:
+            process = subprocess.Popen(words, stdout=file, stderr=file, cwd=ROOT, env=environment, process_group=0)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                try:
+                    status = process.wait(until - time.monotonic())
+                finally:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    process.wait(2)  # One that is stuck in the driver may never end.
+            file.seek(0)
+            output = file.read()
+        with self._log_lock, self.log.open("a") as log:
+            log.write(
+                f"$ {shlex.join(words)}\n{output}\n[{'out of time' if status is None else f'status {status}'}]\n\n"
+            )
+        return Finished(status, output)
 
-    def build(self) -> Stage:
+    def run_file(
+        self,
+        file: str,
+        until: float,
+        options: Sequence[str] = (),
+        prefix: Sequence[str] = (),
+        patience: float = PATIENCE,
+        **environment: str,
+    ) -> FileResult:
+        """Runs a file's tests in a process of their own, and those that it did not reach in another."""
+        command = [*prefix, sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+        command += ["-p", "tools.journal", f"--patience={patience}", f"--backends={self.backend}", *options, file]
+        tests: dict[str, journal.Entry] = {}
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "journal")
+            while True:
+                status, output = self.run([*command, f"--journal={path}"], until, **environment)
+                before, tests = len(tests), journal.read(path)
+                new = list(tests.values())[before:]
+                if status is None:
+                    if new and new[-1]["outcome"] == journal.DIED:
+                        new[-1]["outcome"] = "out of time"
+                    return FileResult(tests, "out of time")
+                if status in (0, _NO_TESTS):
+                    # A sanitizer can end with status 0 though the tests never started.
+                    return FileResult(tests, None if tests or status else f"no test ran: {_errors(output)}")
+                if not new or new[-1]["outcome"] in ("passed", "skipped"):  # So no test cut the process short.
+                    is_explained = status == 1 and any(entry["outcome"] == "failed" for entry in new)
+                    return FileResult(tests, None if is_explained else f"status {status}: {_errors(output)}")
+
+    def build(self) -> Record:
         """Straight through CMake, which needs no particular setuptools; the modules land in the checkout."""
         if not shutil.which("cmake", path=self.path):
-            return {"status": "failed", "output": "cmake was not found"}
+            return {"faults": {"cmake": "it was not found"}}
         folder = ROOT / "build" / f"gpu-check-{sys.implementation.cache_tag}"
         gpus = {"{}.{}".format(*torch.cuda.get_device_capability(i)) for i in range(torch.cuda.device_count())}
         options = {
@@ -71,103 +135,110 @@ class Check:
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "CMAKE_CUDA_FLAGS": "-lineinfo",  # So that compute-sanitizer names source lines.
-            "TX_SHIM": self.rehearse,
+            "TX_SHIM": self.backend == "shim",
         }
-        configured = self.run(
-            ["cmake", "-GNinja", "-S", ROOT, "-B", folder, *(f"-D{key}={value}" for key, value in options.items())],
-            THESIS_EXT_CUDA="1",
-            TORCH_CUDA_ARCH_LIST=" ".join(sorted(gpus)) or "9.0",
-        )
-        return self.run(["cmake", "--build", folder]) if configured["status"] == "passed" else configured
+        configure = ["cmake", "-GNinja", "-S", ROOT, "-B", folder, *(f"-D{k}={value}" for k, value in options.items())]
+        environment = {"THESIS_EXT_CUDA": "1", "TORCH_CUDA_ARCH_LIST": " ".join(sorted(gpus)) or "9.0"}
+        for command in (configure, ["cmake", "--build", folder]):
+            status, output = self.run(command, self.deadline, **environment)
+            if status != 0:
+                return {"faults": {"cmake": "out of time" if status is None else _errors(output)}}
+        return {"faults": {}}
 
-    def tests(self) -> Stage:
-        results = self.scratch / "tests.xml"
-        stage = self.run([*self.pytest, f"--junitxml={results}", *TESTS], limit=150)
-        if results.exists():
-            cases = list(ElementTree.parse(results).iter("testcase"))
-            failed = [case for case in cases if case.find("failure") is not None or case.find("error") is not None]
-            skipped = sum(case.find("skipped") is not None for case in cases)
-            stage |= {"tests": len(cases), "skipped": skipped, "failed": [case.get("name") for case in failed]}
-        return stage
+    def tests(self, names: Sequence[str]) -> Record:
+        until = min(self.deadline, max(self.deadline - LEFT_BY_TESTS, time.monotonic() + LEAST_FOR_TESTS))
+        return _side_by_side({name: partial(self.run_file, name, until, OMP_NUM_THREADS="1") for name in names})
 
-    def benchmarks(self) -> Stage:
-        results = self.scratch / "benchmarks.json"
-        stage = self.run([*self.pytest, f"--benchmark-json={results}", *BENCHMARKS], limit=180)
-        if results.exists() and results.stat().st_size:
-            stage["cases"] = compare(json.loads(results.read_text())["benchmarks"])
-        return stage
+    def benchmarks(self, names: Sequence[str]) -> Record:
+        """One at a time, so that each is alone on the GPU."""
+        return _summary({name: self.run_file(name, self.deadline - LEFT_BY_BENCHMARKS) for name in names})
 
-    def sanitizer(self, tool: str) -> Stage:
+    def sanitizers(self, names: Sequence[str]) -> Record:
         folders = [self.path, f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
-        program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
-        if program is None or self.rehearse:
-            return {
-                "status": "not run",
-                "output": "it needs a GPU" if self.rehearse else "compute-sanitizer is missing",
-            }
+        if (program := shutil.which("compute-sanitizer", path=os.pathsep.join(folders))) is None:
+            return {"faults": {"compute-sanitizer": "it was not found"}}
         # Only this package's kernels are instrumented; their names are mangled from the namespace tx::cuda.
-        options = ["--tool", tool, "--kernel-name", "kns=2tx4cuda", "--error-exitcode", "9"]
-        options += ["--report-api-errors", "no", "--launch-timeout", "0"]
+        prefix = [program, "--kernel-name", "kns=2tx4cuda", "--error-exitcode", "9"]
+        prefix += ["--report-api-errors", "no", "--launch-timeout", "0"]
         # Without torch's caching, each tensor is an allocation of its own, whose edges memcheck can see.
-        stage = self.run([program, *options, *self.pytest, *KERNEL_TESTS], PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-        # The tool can end with status 0 though the tests never started.
-        ran = re.search(r"\d+ passed", stage["output"]) and "SUMMARY:" in stage["output"]
-        return stage if ran or stage["status"] != "passed" else stage | {"status": "failed"}
+        environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
+        jobs = {
+            f"{tool} {name}": partial(
+                self.run_file, name, self.deadline, options, [*prefix, "--tool", tool], 2 * PATIENCE, **environment
+            )
+            for name in names
+            for tool, options in {"memcheck": [], "racecheck": ["-m", "not heavy"]}.items()
+        }
+        return _side_by_side(jobs)
 
 
-def compare(benchmarks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each contender's median time; and for a peer, the speed-up over it of the plain layer on the same case."""
-    cases = [
-        {"case": case["group"], "milliseconds": 1000 * case["stats"]["median"], **case["extra_info"]}
-        for case in benchmarks
-    ]
-    ours = {case["case"]: case["milliseconds"] for case in cases if case["ours"]}
-    for case in cases:
-        if not case["contender"].startswith("thesis-ext") and case["case"] in ours:
-            case["speedup"] = case["milliseconds"] / ours[case["case"]]
-            if case.get("target"):
-                case["met"] = case["speedup"] >= case["target"]
-    return cases
+def _errors(output: str) -> str:
+    """The lines that say what went wrong, or else the last ones."""
+    lines = [line for line in output.splitlines() if line.strip()]
+    marked = [line for line in lines if line.startswith(("========= ", "E ")) or "error:" in line.lower()]
+    return "\n".join(marked[:20] or lines[-20:])
+
+
+def _side_by_side(jobs: dict[str, Callable[[], FileResult]]) -> Record:
+    with ThreadPoolExecutor(min(CORES, 12)) as pool:  # Each process takes a context's worth of the GPU's memory.
+        return _summary(dict(zip(jobs, pool.map(lambda job: job(), jobs.values()), strict=True)))
+
+
+def _summary(results: dict[str, FileResult]) -> Record:
+    counts, faults, timings = Counter[str](), {}, []
+    for name, (tests, fault) in results.items():
+        for test, entry in tests.items():
+            counts[entry["outcome"]] += 1
+            if entry["outcome"] not in ("passed", "skipped"):
+                faults[f"{name}::{test.partition('::')[2]}"] = entry.get("error", entry["outcome"])
+            if "timing" in entry:
+                timings.append(entry["timing"] | {"checked": entry["outcome"] == "passed"})
+        if fault:
+            faults[name] = fault
+    return {"counts": dict(counts), "faults": faults, "timings": timings}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU shim, at small sizes, with no GPU")
+    parser.add_argument("--brief", action="store_true", help="use the build at hand, and run one file of the tests")
     parser.add_argument("--report", type=Path, default=ROOT / "results" / "gpu-check.json")
     arguments = parser.parse_args()
-    if not arguments.rehearse and not torch.cuda.is_available():
+    path, rehearse = arguments.report, arguments.rehearse
+    if path.is_dir() or path.suffix in (".md", ".log"):
+        parser.error(f"expected the report's path to name a JSON file, got {path}")
+    if not rehearse and not torch.cuda.is_available():
         parser.exit(2, f"torch {torch.__version__} sees no GPU; `make gpu-check REHEARSE=1` runs on the CPU shim\n")
 
-    stages: dict[str, Stage] = {}
-    report = {
-        "device": "CPU shim: its times mean nothing" if arguments.rehearse else torch.cuda.get_device_name(),
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "stages": stages,
-    }
-    arguments.report.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A rehearsal builds the shim as well, and may have few cores.
+    check = Check(path.with_suffix(".log"), "shim" if rehearse else "gpu", 4 * SECONDS if rehearse else SECONDS)
+    stages: dict[str, Callable[[], Record]] = {} if arguments.brief else {"build": check.build}
+    stages["tests"] = partial(check.tests, ["tests/cuda/test_availability.py"] if arguments.brief else gpu_tests())
+    # The projection's come first, since the main targets are theirs.
+    benchmarks = sorted(files("benchmarks/test_gpu_*.py"), key=lambda name: "projection" not in name)
+    stages["benchmarks"] = partial(check.benchmarks, benchmarks)
+    if not rehearse:
+        stages["sanitizers"] = partial(check.sanitizers, KERNEL_TESTS)
 
-    def record(name: str, stage: Stage) -> None:
-        stages[name] = stage
-        arguments.report.write_text(json.dumps(report, indent=2) + "\n")
-        print(
-            f"{name}: {stage['status']}" + ("" if stage["status"] == "passed" else f"\n{stage['output']}"), flush=True
-        )
-
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
-        check, tools = Check(Path(scratch), arguments.rehearse), ["memcheck", "racecheck"]
-        record("build", check.build())
-        if stages["build"]["status"] == "passed":
-            record("tests", check.tests())
-            record("benchmarks", check.benchmarks())  # Alone on the GPU, and before the stages of unknown length.
-            for tool, stage in zip(tools, pool.map(check.sanitizer, tools), strict=True):
-                record(tool, stage)
-    for case in stages.get("benchmarks", {}).get("cases", []):
-        if "met" in case and not arguments.rehearse:
-            print(f"{case['case']}, against {case['contender']}: {case['speedup']:.1f}×, target {case['target']}×")
-    print(f"The report is in {arguments.report}")
-    accepted = {"passed", "not run"} if arguments.rehearse else {"passed"}
-    return 0 if all(stage["status"] in accepted for stage in stages.values()) else 1
+    device = "CPU shim: its times mean nothing" if rehearse else torch.cuda.get_device_name()
+    report: Record = {"device": device, "python": platform.python_version(), "torch": torch.__version__}
+    report |= {"stages": {}, "targets": [], "timings": []}
+    for name, run in stages.items():
+        start, stage = time.monotonic(), run()
+        report["timings"] += gpu_report.with_speedups(stage.pop("timings", []))
+        report["targets"] = gpu_report.targets(report["timings"])
+        status = "failed" if stage["faults"] else "passed"
+        stage = report["stages"][name] = {"status": status, "seconds": round(time.monotonic() - start, 1), **stage}
+        path.write_text(json.dumps(report, indent=2) + "\n")
+        path.with_suffix(".md").write_text(f"{device}\n\n{gpu_report.tables(report)}\n", encoding="utf-8")
+        print(gpu_report.describe_stage(name, stage), flush=True)
+        if name == "build" and stage["faults"]:
+            break
+    if not rehearse:
+        print(f"\n{gpu_report.tables(report)}\n")
+    print(f"{device}. The report is {path}, with its tables (.md) and its log (.log) beside it.")
+    return int(any(stage["faults"] for stage in report["stages"].values()))
 
 
 if __name__ == "__main__":

@@ -87,6 +87,7 @@ def test_a_large_hidden_size(threads, backend, batch, hidden, layers, count):
     assert_agree(problem.results(), expected)
 
 
+@pytest.mark.heavy
 def test_two_thousand_steps(device):
     assert_matches_reference(make_problem(2, 2000, device=device))
 

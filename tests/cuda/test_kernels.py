@@ -122,6 +122,7 @@ def test_a_row_does_not_depend_on_its_tile(device, sizes, rows):
     check_parts_against_whole(device, sizes, rows)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("sizes", "rows"), [((2, 19, 3), 60_000), ((10, 300, 700, 784), 5000)], ids=str)
 def test_more_jobs_than_a_large_gpu_holds_at_once(gpu, sizes, rows):
     check_parts_against_whole(gpu, sizes, rows)

@@ -244,3 +244,15 @@ def test_freezing_runs_the_proof_ahead_of_a_capture(device):
     result, replay = capture(lambda: frozen.solve(x), device, [x])
     replay()
     assert result.fused and result.converged.all()
+
+
+def test_info_names_the_feature_that_failed(shim, monkeypatch, capsys):
+    from thesis_ext.cli.info import info
+
+    spoil(monkeypatch, "bottleneck_predict")
+    monkeypatch.setattr(cuda, "obstacle", lambda _, feature, ask=cuda.obstacle: ask(CPU, feature))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Shim")
+    info()
+    said = " ".join(capsys.readouterr().out.split())
+    assert "Shim; autograd, because the bottleneck's kernels failed" in said and "projection" not in said
