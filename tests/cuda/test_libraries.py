@@ -98,6 +98,48 @@ def test_cudnns_settings_are_restored_by_the_last_thread_to_leave(shim, monkeypa
     assert settings() == before
 
 
+def dcgan(width):
+    def block(inputs, outputs, *geometry):
+        return nn.ConvTranspose2d(inputs, outputs, *geometry), nn.BatchNorm2d(outputs), nn.SiLU()
+
+    torch.manual_seed(0)
+    blocks = *block(8, 2 * width, 7), *block(2 * width, width, 4, 2, 1)
+    decoder = nn.Sequential(nn.Unflatten(1, (8, 1, 1)), *blocks, nn.ConvTranspose2d(width, 1, 4, 2, 1), nn.Tanh())
+    for layer in decoder[1::3]:
+        layer.weight.data *= 4
+    return decoder.eval()
+
+
+def test_a_dcgan_has_all_its_digits_and_one_plan_under_torchs_defaults(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    decoder = dcgan(32 if device.type == "cuda" else 4)
+    exact = copy.deepcopy(decoder).double()
+    x, latents = (tensor.to(device) for tensor in near(decoder, 16, 8, noise=0.01))
+    layer = tx.ManifoldProjection(decoder, anchors=latents + 0.1).to(device)
+    result, planner = layer.solve(x), layer._planner
+    expected = exact(result.latents.detach().cpu().double())
+    assert result.converged.all()
+    assert_close(result.points.cpu().double(), expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
+    assert all(torch.equal(layer(x), result.points) for _ in range(3)) and layer._planner is planner
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_convolutions_are_exact_in_every_pass(device, monkeypatch, frozen):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    module, before, seen = dcgan(2), settings(), set()
+    x, latents = (tensor.to(device) for tensor in near(module, 2, 8, noise=0.01))
+
+    def watch(module, inputs, output):
+        if output.requires_grad:
+            seen.add(settings())
+            output.register_hook(lambda _: seen.add(settings()))
+
+    module.to(device)[1].register_forward_hook(watch)
+    layer = tx.ManifoldProjection(module, anchors=latents + 0.1)
+    (layer.freeze() if frozen else layer)(x.requires_grad_()).square().sum().backward()
+    assert seen == {("ieee", "ieee", True, False)} and settings() == before
+
+
 def test_the_backward_pass_of_more_rows_than_cusolver_takes(device, monkeypatch):
     """Two coordinates have the same effect, so every row's Hessian is singular and needs its eigenvalues."""
     decoder = mlp(3, 19, 5)

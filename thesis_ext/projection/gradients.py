@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from thesis_ext._ops import cudnn
 from thesis_ext.projection.backends import without_autocast
 from thesis_ext.projection.decoder import Inspection, agree, inspect_again, rebind
 from thesis_ext.projection.finishing import Answers, Minima, finish
@@ -59,7 +60,12 @@ class _Differentiate(torch.autograd.Function):
         count = len(ctx.record.layout.tensors())
         batch, wanted = ctx.record.layout.with_tensors(inputs[:count]).map(Tensor.detach), ctx.needs_input_grad[2:]
         # Attention's fused kernels have no second derivative.
-        with torch.no_grad(), without_autocast(latents.device), sdpa_kernel(SDPBackend.MATH):
+        with (
+            torch.no_grad(),
+            without_autocast(latents.device),
+            cudnn.exact(latents.device),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
             answers = Answers(latents, objective, status)
             gradients = _backward(ctx.record, batch, wanted[:count], answers, Upstream(*upstream))
         if torch.is_grad_enabled():  # create_graph=True
