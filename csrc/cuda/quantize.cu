@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) fragments_kernel(Source source, Half
   WarpTeam(kWarp).each(kPanel * kStep, [&](int cell) {
     const int j = index / m.steps() * kPanel + cell / kStep, k = index % m.steps() * kStep + cell % kStep;
     const bool inside = j < m.width && k < m.depth;
-    halves[cell] = __float2half_rn(inside ? source.cell(k, j) / (inputs[k] * outputs[j]) * kHeadroom : 0.0f);
+    halves[cell] = __float2half_rn(inside ? source.cell(k, j) / inputs[k] / outputs[j] * kHeadroom : 0.0f);
   });
   __syncwarp();
   WeightFragment fragment;

@@ -45,6 +45,7 @@ def test_a_product_rounds_its_operands_as_torch_does(device, depth, width, rows)
 
 def test_no_scale_of_a_row_an_input_or_an_output_costs_digits(device):
     weight, x = normal(70, 90), normal(9, 90, seed=1)
+    weight[3] = weight[:, 5] = x[2] = 0
     rows, inputs, outputs = (10 ** torch.linspace(-10, 10, count) for count in (9, 90, 70))
     packed = one_matrix(outputs[:, None] * weight / inputs, device)
     found = kernels.decode(packed, (rows[:, None] * x * inputs).to(device)).cpu()
