@@ -14,7 +14,7 @@ def require_jax():
 
 
 def weights_of(module):
-    """A tree of arrays, laid out as JAX prefers: a Linear's (inputs, outputs), a kernel's (*window, inputs, outputs)."""
+    """A tree of arrays, with each weight as JAX prefers it: (*window, inputs, outputs)."""
     own = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
     if isinstance(module, nn.Linear):
         own["weight"] = module.weight.T

@@ -110,6 +110,8 @@ class ProjectionReader {
         return TX_FIELD(latents), TX_FIELD(evaluations), TX_FIELD(statuses);
       case Phase::kRecheck:
         return TX_FIELD(objectives);
+      case Phase::kResume:
+        return;
     }
   }
 

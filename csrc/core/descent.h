@@ -49,7 +49,7 @@ struct Descent {
 };
 
 // thesis_ext/_ops/descent.py has the same values.
-enum class Phase : int32_t { kBegin, kStep, kKeepBest, kRecheck };
+enum class Phase : int32_t { kBegin, kStep, kKeepBest, kRecheck, kResume };
 
 // The work on a descent that needs no decoder. Each phase does `count` items, and reads only the arrays under its name.
 template <class T, class Solver>
@@ -70,12 +70,14 @@ struct PhaseParams {
   Status* statuses;      // [rows]
   // kRecheck, for each row: sets its best job running again unless that knew the objective at its answer.
   const T* objectives;  // [rows]
+  // kResume, for each job that has not lost: sets it running from its answer, with what it has learnt of the curvature.
 
   // Returns whether the item needs attention: a job that does not go on, a row that failed, or one that runs again.
   template <class Team>
   TX_INLINE bool run(const Team& team, int64_t i) const {
     if (phase == Phase::kBegin) return begin(team, i);
     if (phase == Phase::kStep) return step(team, i);
+    if (phase == Phase::kResume) return resume(team, i);
     return phase == Phase::kKeepBest ? keep_best(team, i) : recheck(team, i);
   }
 
@@ -132,9 +134,20 @@ struct PhaseParams {
   template <class Team>
   TX_INLINE bool recheck(const Team& team, int64_t row) const {
     T* state = best_state(row);
+    return reopen(team, state, descent.progress(state).status, objectives[row]);
+  }
+
+  template <class Team>
+  TX_INLINE bool resume(const Team& team, int64_t job) const {
+    T* state = descent.state_of(job);
+    return reopen(team, state, Status::kOutOfSteps, descent.progress(state).value);
+  }
+
+  template <class Team>
+  TX_INLINE bool reopen(const Team& team, T* state, Status verdict, T objective) const {
     const Progress<T> before = descent.progress(state);
     if (before.status == Status::kNotFinite) return false;
-    const Status status = descent.solver.recheck(team, state + kHeader, before.status, objectives[row]);
+    const Status status = descent.solver.recheck(team, state + kHeader, verdict, objective);
     team.publish(state, Progress<T>{status, before.evaluations, before.value});
     return status == Status::kRunning || status != before.status;
   }

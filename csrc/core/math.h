@@ -60,7 +60,7 @@ TX_INLINE V magnitude(V x) {
 
 template <class T>
 TX_INLINE bool is_finite(T x) {
-  return x - x == T(0);
+  return x * T(0) == T(0);  // Not x - x, which a compiler may fuse with the product that made x.
 }
 
 template <class I>

@@ -5,11 +5,11 @@ import random
 
 import pytest
 import torch
+from thesis_ext._ops.mlp import Activation, Dense, Prior, pack_mlp
 from torch.testing import assert_close
 
 from tests.cuda.problems import Problem, normal
 from thesis_ext._ops import mlp as mlp_ops
-from thesis_ext._ops.mlp import Activation, Dense, Prior, pack_mlp
 from thesis_ext.projection.losses import L1, L2, Huber
 from thesis_ext.projection.reference import QuasiNewtonReference, adam_reference
 from thesis_ext.projection.result import Status

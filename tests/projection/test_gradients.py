@@ -174,7 +174,8 @@ def test_what_cannot_be_differentiated_says_so():
 @pytest.mark.parametrize("case", ["plain", "mask", "weight", "clamped"])
 def test_a_reconstruction_loss_needs_no_hessian_and_has_the_right_gradient(case, monkeypatch):
     decoder = mlp(3, 12, 8).double()
-    x, mask = near(decoder, 5, 3)[0], normal(5, 8) < 1 if case == "mask" else torch.ones(5, 8).bool()
+    x, mask = near(decoder, 5, 3)[0], torch.ones(5, 8).bool()
+    mask[::2, 1:3] = case != "mask"
     weight = normal(8, dtype=x.dtype).exp() if case == "weight" else torch.ones(8, dtype=x.dtype)
     x = x.clamp(min=0) if case == "clamped" else x
     layer, direction = tx.ManifoldProjection(decoder), normal(12, 3, dtype=x.dtype)

@@ -13,7 +13,7 @@ from thesis_ext._ops.program import Packed
 RUNNING = -1  # The status of a job that has not stopped.
 CLOSE_FIT = 0.1  # See csrc/core/quasi_newton.h.
 NO_PAUSE = 2**31 - 1
-_BEGIN, _STEP, _KEEP_BEST, _RECHECK = range(4)  # The values of `Phase` in csrc/core/descent.h.
+_BEGIN, _STEP, _KEEP_BEST, _RECHECK, _RESUME = range(5)  # The values of `Phase` in csrc/core/descent.h.
 _FLOAT32_PRECISION = torch.finfo(torch.float32).eps
 _QUANTIZED_PRECISION = 1e-5  # The error of a row's value in 16-bit integers, over its sensitivity.
 
@@ -144,6 +144,10 @@ class Descent:
         changed = self._run(_RECHECK, self.rows)
         self._fields["running"] = self.rows if changed is None else changed
         return changed != 0
+
+    def resume(self) -> None:
+        """Set every job that has not lost running again from its answer, on a function that is nearly the same."""
+        self._run(_RESUME, self.rows * self.starts)
 
     def _run(self, phase: int, count: int) -> int | None:
         """How many items need attention; None on a GPU, where asking would make the host wait."""

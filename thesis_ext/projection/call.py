@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thesis_ext._ops import cuda
+from thesis_ext._ops import cuda, cudnn
 from thesis_ext.projection.arguments import Arguments, empty_solution, flatten, unflatten
 from thesis_ext.projection.backends import Fused, without_autocast
 from thesis_ext.projection.decoder import Inspection, rebind
@@ -77,7 +77,12 @@ def full_precision(x: Tensor, differentiable: bool) -> Iterator[None]:
     if torch.func.debug_unwrap(x) is not x:
         raise RuntimeError("the layer does not support torch.func's transforms; use torch.autograd, and batches")
     differentiable = differentiable and not torch.is_inference_mode_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(differentiable), without_autocast(x.device):
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(differentiable),
+        without_autocast(x.device),
+        cudnn.exact(x.device),
+    ):
         yield
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from thesis_ext._ops import cudnn
 from thesis_ext.projection import export
 from thesis_ext.projection.archive import pack_archive
 from thesis_ext.projection.arguments import Arguments, inspect_for
@@ -93,9 +94,10 @@ class FrozenProjection(Projector):
                 with suppress(ValueError, AttributeError):  # It needs a context; or else the first call will say why.
                     inspection = self._inspect(Arguments.of(like, *[None] * 6))
                 if inspection is not None:
-                    planner, _ = self._ready = self._make_planner(inspection)
-                    for request in planner.general_requests():
-                        planner.plan(request)
+                    with cudnn.exact(inspection.predictions.device):
+                        planner, _ = self._ready = self._make_planner(inspection)
+                        for request in planner.general_requests():
+                            planner.plan(request)
             self._in_kernels = self._ready is not None and self._ready[0].fused is not None
             archive = pack_archive(self._ready[0], self.layer.gradient) if self._ready and self._in_kernels else like
         self.register_buffer("archive", archive, persistent=False)

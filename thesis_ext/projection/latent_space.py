@@ -130,10 +130,11 @@ def sample_latents(space: LatentSpace, scale: Scale, count: int) -> Tensor:
 def find_balance(typical: Tensor, dim: int) -> Tensor | None:
     """Gains that shrink the widest `typical` outputs to the level of the rest; None if none is ten times that level.
 
-    The level is that of the narrowest among the outputs, three for each latent dimension, that vary most.
+    The level is that of the narrowest among the outputs, three for each latent dimension, that vary most. Of many
+    outputs it looks at no more than half, since those at the edge of an image hardly vary.
     """
     deviations = typical.std(0).nan_to_num(0.0, 0.0)
-    widest = deviations[deviations > 0].sort(descending=True).values[: 3 * dim]
+    widest = deviations[deviations > 0].sort(descending=True).values[: min(3 * dim, max(dim + 8, len(deviations) // 2))]
     if len(widest) == 0 or widest[0] < 10 * widest[-1]:
         return None
     return widest[-1] / deviations.clamp(min=widest[-1])

@@ -11,6 +11,7 @@ from torch import Tensor
 from thesis_ext._ops import cuda
 from thesis_ext._ops.descent import CLOSE_FIT, Method
 from thesis_ext._ops.program import as_layers
+from thesis_ext.projection import low_rank
 from thesis_ext.projection.anchors import GUESS_FROM_DIM, LinearMap
 from thesis_ext.projection.backends import Autograd, Backend, Fused, count_rows_per_pass
 from thesis_ext.projection.decoder import Inspection
@@ -24,6 +25,7 @@ from thesis_ext.projection.snapshot import Snapshot
 from thesis_ext.projection.solvers import AdamSolver, Solver
 from thesis_ext.projection.starts import NearestAnchors, Starts
 from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anchors, typical_draw
+from thesis_ext.projection.tracing import Lowered
 
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
 _QUANTIZED_TOLERANCE = 5e-5  # The tightest that a search in 16-bit integers brings most rows near.
@@ -38,6 +40,7 @@ _NUDGE = 0.01  # In units of the latents' spread. At the very centre a decoder m
 _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a large one, the centre does better.
 _NEARLY_SINGULAR = 2e-5  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
 _THOROUGH_STARTS = 4  # so this many run to their end.
+_PATIENT = 100
 _UNEVEN = 300  # A row's largest weight over their geometric mean.
 _SURVEY_ROWS = 200  # About how many latents are decoded to find their scale.
 _ROWS_SAVED = 10  # About how many decoded latents a preconditioner saves each row.
@@ -71,6 +74,7 @@ class Plan(NamedTuple):
     )
     default_prior: DefaultPrior | None
     chunk_jobs: int
+    stand_in: Fused | None = None  # Where the search begins.
     folded: "tuple[LinearMap, Plan] | None" = None  # For whole rows: what makes their shorter targets, and its plan.
 
 
@@ -189,7 +193,12 @@ class Planner:
             shared = survey.typical_predictions if survey and not request.own_operator else None
             default_prior = DefaultPrior(self._typical, shared)
         jobs = backend.chunk_jobs(method, self.cells)
-        return Plan(backend, method, starts, 0 if balanced else race, approximate, balanced, default_prior, jobs)
+        # Under a small budget, the stand-in would leave the decoder itself too few evaluations.
+        is_patient = method.name == "quasi_newton" and method.max_evaluations >= _PATIENT
+        begins_cheaply = self.frozen and is_patient and searched and fused is self.fused and not balanced
+        stand_in = self._stand_in if begins_cheaply and gains is None else None
+        race = 0 if balanced else race
+        return Plan(backend, method, starts, race, approximate, balanced, default_prior, jobs, stand_in)
 
     def _count_starts(self, request: Request, solver: Solver, searched: Survey | None) -> tuple[int, int]:
         """How many starts a row gets, and after how many evaluations only the best goes on; 0 if all run to the end."""
@@ -287,6 +296,17 @@ class Planner:
         products = backend.products if isinstance(backend, Fused) else None
         decode = partial(backend.predict, self.snapshot.problem)
         return Survey(decode, self.space, cells, products, self.snapshot.anchors, self.prior)
+
+    @cached_property
+    def _stand_in(self) -> Fused | None:
+        lowered, fused = self.fusion.lowered, self.fused
+        if lowered is None or fused is None or fused.sites > 1 or fused.model.on_gpu:
+            return None
+        latents = self._survey.candidates(low_rank.SAMPLE)[: low_rank.SAMPLE]
+        if len(latents) < low_rank.SAMPLE // 2:
+            return None
+        model = low_rank.stand_in(lowered.model, latents, self.space.generator())
+        return None if model is None else Fused.of(Lowered(model, None, model, None))
 
     @cached_property
     def _folding(self) -> tuple[Folding, Survey | None] | None:

@@ -15,6 +15,7 @@ from thesis_ext.projection.plan import Plan
 from thesis_ext.projection.problem import Batch, Problem
 from thesis_ext.projection.result import Status
 
+_ON_STAND_IN = 14  # Further steps there would mostly fit its errors.
 _MOST_APPROXIMATE = 60  # A row that needs more evaluations is probably chasing the approximation's errors.
 
 
@@ -82,9 +83,13 @@ def _search(plan: Plan, problem: Problem, batch: Batch) -> Solution:
 
 def _descend(plan: Plan, problem: Problem, batch: Batch, starts: Tensor) -> Solution:
     descent, evaluator = _begin(plan, starts, batch), plan.backend.on(problem, batch)
+    first = evaluator if plan.stand_in is None else plan.stand_in.on(problem, batch)
     if plan.race:
-        evaluator.run(descent, plan.race, plan.approximate)
+        first.run(descent, plan.race, plan.approximate)
         descent.keep_best()
+    if plan.stand_in is not None:
+        first.run(descent, _ON_STAND_IN, plan.approximate)
+        descent.resume()
     evaluator.run(descent, _MOST_APPROXIMATE if plan.approximate else NO_PAUSE, plan.approximate)
     descent.keep_best()
     fit = evaluator.fit(_answers(plan, descent))

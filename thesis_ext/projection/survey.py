@@ -99,18 +99,19 @@ class Survey:
 
     def complete_search(self, groups: int, guess: bool) -> CompleteSearch:
         if (groups, guess) not in self._complete:
-            search = CompleteSearch(self.decode, self._candidates(groups), self.cells, groups, self.prior, guess)
+            search = CompleteSearch(self.decode, self.candidates(groups), self.cells, groups, self.prior, guess)
             self._complete[groups, guess] = search
         return self._complete[groups, guess]
 
     def weighted_search(self, groups: int) -> WeightedSearch:
         if groups not in self._weighted:
             self._weighted[groups] = WeightedSearch(
-                self.decode, self._candidates(groups), self.cells, groups, self.prior
+                self.decode, self.candidates(groups), self.cells, groups, self.prior
             )
         return self._weighted[groups]
 
-    def _candidates(self, least: int) -> Tensor:
+    def candidates(self, least: int) -> Tensor:
+        """The anchors: those that were given, or else a sample of at least so many."""
         if self.anchors is not None:
             return shuffled(self.space, self.anchors, MAX_ANCHORS)
         count = default_anchor_count(self.space.dim, self.cells, self.products)
