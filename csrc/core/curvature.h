@@ -5,9 +5,25 @@
 
 namespace tx {
 
+// A team may overload these three with quicker ones.
 template <class T, class Team>
 TX_INLINE T dot(const Team& team, int dim, const T* a, const T* b) {
   return team.sum(dim, [&](int i) { return a[i] * b[i]; });
+}
+
+template <class T, class Team>
+TX_INLINE void add_multiple(const Team& team, int dim, T weight, const T* from, T* to) {
+  team.each(dim, [&](int i) { to[i] += weight * from[i]; });
+}
+
+// to = scale * matrix * from, for a symmetric matrix.
+template <class T, class Team>
+TX_INLINE void multiply_symmetric(const Team& team, int dim, T scale, const T* matrix, const T* from,
+                                  T* __restrict__ to) {
+  team.sync();
+  team.each(dim, [&](int i) { to[i] = 0; });
+  for (int j = 0; j < dim; ++j) add_multiple(team, dim, scale * from[j], matrix + j * dim, to);
+  team.sync();
 }
 
 // A view of part of a job's state. The pairs lie in a ring, whose one spare slot takes a candidate.
@@ -41,12 +57,12 @@ struct CurvaturePairs {
       slot = before(slot);
       const T weight = *rho(slot) * dot(team, dim, step(slot), q), *y = gradient_change(slot);
       team.publish(alpha(slot), weight);
-      team.each(dim, [&](int i) { q[i] -= weight * y[i]; });
+      add_multiple(team, dim, -weight, y, q);
     }
     first_guess();
     for (int k = 0; k < ring.count; ++k, slot = after(slot)) {
       const T weight = *alpha(slot) - *rho(slot) * dot(team, dim, gradient_change(slot), r), *s = step(slot);
-      team.each(dim, [&](int i) { r[i] += weight * s[i]; });
+      add_multiple(team, dim, weight, s, r);
     }
   }
 

@@ -200,13 +200,7 @@ struct QuasiNewton {
   TX_INLINE void precondition(const Team& team, const T* from, T scale, T* __restrict__ to) const {
     const int dim = box.dim;
     if (!preconditioner) return team.each(dim, [&](int i) { to[i] = scale * from[i]; });
-    team.sync();
-    team.each(dim, [&](int i) { to[i] = 0; });
-    for (int j = 0; j < dim; ++j) {
-      const T weight = scale * from[j], *row = preconditioner + j * dim;
-      team.each(dim, [&](int i) { to[i] += weight * row[i]; });
-    }
-    team.sync();
+    multiply_symmetric(team, dim, scale, preconditioner, from, to);
   }
 
   // The quasi-Newton step over the coordinates that no bound holds. Returns its predicted decrease.

@@ -4,6 +4,8 @@
 namespace tx::cpu {
 namespace {
 
+constexpr int kShortestVector = 5;
+
 // One thread, with sums that use its vector lanes once they are long enough to gain from it.
 struct VectorTeam : SoloTeam {
   template <class Term>
@@ -20,6 +22,34 @@ struct VectorTeam : SoloTeam {
     return total;
   }
 };
+
+TX_INLINE float dot(const VectorTeam& team, int dim, const float* a, const float* b) {
+  if (dim < kShortestVector) return tx::dot(team, dim, a, b);
+  Vec total{};
+  in_vectors(dim,
+             [&](int i, int used) { total = multiply_add(load_first(a + i, used), load_first(b + i, used), total); });
+  return sum(total);
+}
+
+TX_INLINE void add_multiple(const VectorTeam& team, int dim, float weight, const float* from, float* to) {
+  if (dim < kShortestVector) return tx::add_multiple(team, dim, weight, from, to);
+  in_vectors(dim, [&](int i, int used) {
+    store_first(to + i, multiply_add(splat(weight), load_first(from + i, used), load_first(to + i, used)), used);
+  });
+}
+
+TX_INLINE void multiply_symmetric(const VectorTeam& team, int dim, float scale, const float* matrix, const float* from,
+                                  float* to) {
+  if (dim < kShortestVector) return tx::multiply_symmetric(team, dim, scale, matrix, from, to);
+  in_vectors(dim, [&](int i, int used) {
+    Vec even{}, odd{};
+    for (int j = 0; j < dim; ++j) {
+      const Vec next = multiply_add(splat(scale * from[j]), load_first(matrix + j * dim + i, used), even);
+      even = odd, odd = next;
+    }
+    store_first(to + i, even + odd, used);
+  });
+}
 
 // Keeps a tile of jobs in flight. A job that stops gives its slot to the next, so no job waits for a harder one.
 template <class Solver>
