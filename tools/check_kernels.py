@@ -15,7 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 KERNEL_TESTS = [
-    "tests/cuda/test_kernels.py",
+    *(f"tests/cuda/test_{name}.py" for name in ("kernels", "tensor_cores", "whole_calls")),
+    "tests/projection/test_programs.py",
     *(f"tests/bottleneck/test_{name}.py" for name in ("loss", "predict", "state", "precision")),
 ]
 

@@ -23,7 +23,10 @@ CPU = torch.device("cpu")
 FEATURES = ["projection", "bottleneck"]
 # For each kernel, the field of one of its results.
 RESULTS = {
-    "pack_mlp": "packed",
+    "pack_program": "packed",
+    "quantize_program": "quantized",
+    "choose_starts": "starts",
+    **{f"solve_{solver}": "latents" for solver in ("adam", "quasi_newton")},
     "decode": "points",
     "nearest": "indices",
     **{f"search_{solver}": "states" for solver in ("adam", "quasi_newton")},
@@ -63,11 +66,11 @@ def spoil(monkeypatch, broken):
         address = fields[RESULTS[kernel]]
         if kernel == "nearest":
             ctypes.c_int64.from_address(address).value ^= 1
-        elif kernel.startswith("search"):  # The latents of the first job, which follow its status, count and value.
-            for place in range(3, 3 + 2 * fields["dim"]):
+        elif kernel.startswith("search"):  # The first job's value and latents, which follow its status and count.
+            for place in range(2, 3 + 2 * fields["dim"]):
                 ctypes.c_float.from_address(address + 4 * place).value += 0.1
-        elif kernel == "pack_mlp":  # The middle of the weights, beyond their description.
-            middle = cuda.runtime.module.packed_mlp_size(fields) // 2
+        elif kernel == "pack_program":  # The middle of the weights, beyond their description.
+            middle = cuda.runtime.module.packed_program_size(fields) // 2
             for place in range(middle, middle + 8):
                 ctypes.c_float.from_address(address + 4 * place).value += 0.1
         else:
@@ -132,7 +135,7 @@ def test_a_broken_kernel_gives_one_warning_and_the_right_answer(shim, monkeypatc
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_kernel_that_lacks_a_barrier_is_not_used(shim, feature):
-    shim.controls.skipped_barrier = 1
+    shim.controls.skipped_barrier = 4 if feature == "projection" else 1  # One that guards numbers, not addresses.
     with pytest.warns(UserWarning, match="failed their check"):
         assert not USES[feature]()
 

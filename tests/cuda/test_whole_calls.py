@@ -77,12 +77,12 @@ def gappy(x):
 @pytest.mark.parametrize(
     ("options", "arguments", "most"),
     [
-        ({"decoder": mlp(8, 20, 900)}, [], 5),
+        ({"decoder": mlp(8, 20, 900)}, ["mask"], 6),
         ({}, [], 2),
         ({}, ["init"], 1),
-        ({"anchors": normal(30, 8), "loss": "l1"}, ["mask"], 4),
-        ({"operator": normal(41, 41) / 6}, ["mask"], 6),
-        ({"prior": 0.1}, ["mask", "prior_mean"], 5),
+        ({"anchors": normal(30, 8), "loss": "l1"}, ["mask"], 3),
+        ({"operator": normal(41, 41) / 6}, ["mask"], 5),
+        ({"prior": 0.1}, ["mask", "prior_mean"], 4),
         ({"solver": tx.AdamSolver([(3, 0.1)])}, [], 2),
         ({"decoder": Conditional(), "latent_shape": 8}, ["context"], 6),
     ],
@@ -91,7 +91,7 @@ def gappy(x):
 def test_a_frozen_call_makes_no_wait_and_at_most_six_launches(shim, options, arguments, most):
     frozen = tx.ManifoldProjection(**{"decoder": mlp(8, 64, 64, 41)} | options).freeze()
     x = gappy(normal(7, getattr(frozen.layer.decoder, "inner", frozen.layer.decoder)[-1].out_features) / 4)
-    given = {"init": normal(7, 8), "mask": normal(7, 41) < 2, "prior_mean": normal(7, 8), "context": normal(7, 2)}
+    given = {"init": normal(7, 8), "mask": normal(*x.shape) < 2, "prior_mean": normal(7, 8), "context": normal(7, 2)}
     given = {name: given[name] for name in arguments}
     if "context" in given:  # Only a call tells the context's shape.
         frozen.solve(x, **given)

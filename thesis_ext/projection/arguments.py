@@ -111,7 +111,12 @@ def _wrong_shape(x: Tensor, shape: tuple[int, ...]) -> ValueError:
 
 
 def flatten(
-    arguments: Arguments, inspection: Inspection, settings: Settings, prior: Tensor | None, blind: bool = False
+    arguments: Arguments,
+    inspection: Inspection,
+    settings: Settings,
+    prior: Tensor | None,
+    blind: bool = False,
+    nan: Tensor | float = math.nan,
 ) -> tuple[Batch, tuple[int, ...]]:
     """The batch, through operations that autograd follows, and the shape of its batch dimensions."""
     x, mask, init, weight, operator, prior_mean, context = arguments
@@ -127,7 +132,7 @@ def flatten(
 
     targets = x if x.dtype == like.dtype else x.to(like.dtype)
     if mask is not None:
-        targets = targets.where(_checked_mask(mask, x), torch.nan)
+        targets = targets.where(_checked_mask(mask, x), nan)
     if targets.shape != (rows, cells):
         targets = targets.reshape(rows, cells)
     targets = targets.contiguous()

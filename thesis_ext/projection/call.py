@@ -102,7 +102,7 @@ def project(
     if identity and (planner.measured or arguments.operator is not None):
         raise ValueError("expected no operator with gradient='identity', since the points are not shaped like x")
     blind = planner.is_blind(arguments.operator is not None)
-    batch, leading = flatten(arguments, inspection, planner.settings, prior, blind)
+    batch, leading = flatten(arguments, inspection, planner.settings, prior, blind, planner.nan)
     request = planner.request(batch)
     plan = planner.plan(request)
     if not planner.frozen and cuda.is_capturing(batch.targets.device):

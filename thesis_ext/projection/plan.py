@@ -90,6 +90,7 @@ class Planner:
             like.shape[1], like.dtype, like.device, bounds and like.new_tensor(bounds), self.settings.seed
         )
         self.prior = like.new_tensor(prior or 0.0).expand(self.space.dim).contiguous()
+        self.nan = like.new_full((), math.nan)  # For masks. On a GPU, a Python number would cost a launch in each call.
         self.cells, self.measured = inspection.predictions[0].numel(), inspection.problem.operator is not None
         self.outputs = math.prod(inspection.point_shape)
         self.fusion = fuse(snapshot)

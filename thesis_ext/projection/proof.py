@@ -8,14 +8,19 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from thesis_ext._hooks import has_global_hooks
+from thesis_ext._ops import decode as kernels
 from thesis_ext._ops.cuda import Comparison, ProofPostponedError
+from thesis_ext._ops.decode import Observations, Prior
+from thesis_ext._ops.descent import Descent, Method
+from thesis_ext._ops.program import Activation, Kind, Op, pack, quantize
+from thesis_ext.projection.interpreter import converted, interpret
 from thesis_ext.projection.layer import ManifoldProjection
 from thesis_ext.projection.reference import adam_reference, nearest_reference
 from thesis_ext.projection.solvers import AdamSolver, QuasiNewtonSolver, Solver
@@ -64,9 +69,58 @@ CASES = [
 def prove(device: torch.device) -> Iterator[Comparison]:
     if has_global_hooks() or torch.compiler.is_exporting():  # The layer would not fuse, or would refuse to run.
         raise ProofPostponedError("under global module hooks or torch.export; call the layer once beforehand")
+    yield from _compare_programs(device)
     for case in CASES:
         for comparison in _compare(case, device):
             yield comparison._replace(name=f"{comparison.name} of {type(case.solver).__name__} on {case.name}")
+
+
+def _compare_programs(device: torch.device) -> Iterator[Comparison]:
+    """A program of many sites with every kind of operation. The layer would hide a fault in fp16 behind its finish."""
+    generator, sites, width = torch.Generator().manual_seed(0), 50, 64
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    def weighted(kind: Kind, sites: int, outputs: int, source: int, *depth: int, **fields: Any) -> Op:
+        weight = normal(outputs, *depth) / math.prod(depth) ** 0.5
+        return Op(kind, sites, outputs, source, weight=weight, bias=normal(outputs) / 4, **fields)
+
+    program = [
+        Op(Kind.LATENT, 1, 3),
+        weighted(Kind.DENSE, 1, width, 0, 3),
+        Op(Kind.CONTEXT, sites, width, addend=1, activation=Activation.SINE),
+        weighted(Kind.NORM, sites, width, 2, epsilon=1e-5),
+        weighted(Kind.DENSE, sites, width, 3, width, addend=2, activation=Activation.SILU),
+        Op(Kind.SOFTMAX, sites, width, 4),
+        Op(Kind.PRODUCT, sites, width, 5, factor=1, addend=4),
+        Op(Kind.CONSTANT, sites, 5, weight=normal(sites, 5)),
+        Op(Kind.SLICE, sites, 5, 6, addend=7, source=9, target=1, count=4),
+        weighted(Kind.SCALE, sites, 5, 8),
+    ]
+    latents, context, x = normal(2, 3), normal(2, sites * width), normal(2, sites * 5)
+    with torch.enable_grad():
+        points = interpret(program, latents.requires_grad_(), context)
+        objectives = (points - x).square().sum(1)
+        (gradients,) = torch.autograd.grad(objectives.sum(), latents)
+    starts, context, x = (tensor.detach().to(device, torch.float32) for tensor in (latents, context, x))
+    exact, where = pack(converted(program, device, torch.float32)), (3, torch.float32, device)
+    # Without its second moment, and at this rate, Adam's one step is the gradient.
+    table = torch.tensor([[1e-7, 0.0, 0.0]])
+    adam = Method("adam", *where, max_evaluations=2, table=table, non_negative=False)
+    for packed, name, tolerance in ((exact, "float32", 1e-4), (quantize(exact) or exact, "fp16", 4e-3)):
+        stepped, evaluated = (
+            Descent(method, starts[:, None], Prior())
+            for method in (adam, Method("quasi_newton", *where, max_evaluations=1))
+        )
+        stepped.search(packed, Observations(x, context=context), until=1)
+        evaluated.search(packed, Observations(x, context=context))
+        moved = starts - stepped.trials(torch.arange(2, device=device))
+        yield Comparison(
+            f"the points of a program in {name}", kernels.decode(packed, starts, context), points, tolerance
+        )
+        yield Comparison(f"the objectives of a program in {name}", evaluated.states[:, 2], objectives, tolerance)
+        yield Comparison(f"the gradients of a program in {name}", moved, gradients, tolerance)
 
 
 def _compare(case: Case, device: torch.device) -> Iterator[Comparison]:
