@@ -43,6 +43,7 @@ class Tile {
   struct Rows {
     int64_t first;
     int count, member;
+    int64_t unit;  // The first of the jobs, or of the pieces of jobs, that they are.
   };
 
   struct Matrix {
@@ -59,9 +60,12 @@ class Tile {
   TX_INLINE bool is_broadcast(int operand, const Op& op) const {
     return operand >= 0 && ops_[operand].sites < op.sites;
   }
+  TX_INLINE bool gathers(const Op& op, int operand) const {
+    return op.kind != OpKind::kSparse && is_broadcast(operand, op) && ops_[operand].slots.gradient >= 0;
+  }
 
   template <class Body>
-  void in_blocks(const Op& shape, int jobs, int64_t cost, bool divisible, Body body);
+  void in_blocks(const Op& shape, int jobs, int64_t cost, Body body);
   template <class Body>
   void for_each_team(const Op& op, Rows rows, Body body) const;
 
@@ -71,6 +75,8 @@ class Tile {
   void activate(int i, Rows rows, bool with_slopes) const;
   void deactivate(int i, Rows rows) const;
   void pull_back(int i, Rows rows);
+  Buffer destination(const Op& op, int operand, bool is_first, int role, Rows rows) const;
+  void collect(const Op& op, int operand, bool is_first, int role, int jobs) const;
   int64_t cost(const Op& op) const;
 
   const Op* ops_;
@@ -78,8 +84,9 @@ class Tile {
   bool crew_is_free_ = true;
   Weights* weights_;        // [count]
   const float** contexts_;  // [capacity]
-  int64_t word_count_ = 0;
-  int32_t* words_;  // [crew, word_count], for the quantized products.
+  int64_t word_count_ = 0, partial_count_ = 0;
+  int32_t* words_;   // [crew, word_count], for the quantized products.
+  float* partials_;  // [3, partial_count], for the addend, the input and the factor.
   float* records_;
 };
 

@@ -46,9 +46,11 @@ class Arguments(NamedTuple):
         return bool(self.context) or not (self.mask is self.weight is self.operator is self.prior_mean is None)
 
 
-def inspect_for(problem: Problem, settings: Settings, arguments: Arguments) -> Inspection:
+def inspect_for(
+    problem: Problem, settings: Settings, arguments: Arguments, last: Inspection | None = None
+) -> Inspection:
     """Inspect the problem for this call."""
-    inspection = _inspect_decoder(problem, settings, arguments)
+    inspection = _inspect_decoder(problem, settings, arguments, last)
     if isinstance(problem.loss, CellLoss):
         return inspection
     with torch.no_grad():
@@ -58,17 +60,17 @@ def inspect_for(problem: Problem, settings: Settings, arguments: Arguments) -> I
         return inspect_loss(inspection, batch.select(torch.arange(2, device=batch.targets.device) * (rows - 1)))
 
 
-def _inspect_decoder(problem: Problem, settings: Settings, arguments: Arguments) -> Inspection:
+def _inspect_decoder(problem: Problem, settings: Settings, arguments: Arguments, last: Inspection | None) -> Inspection:
     """A context leaves open where x's batch dimensions end, so each end is tried."""
     x, context = arguments.x, tuple(map(_usable, arguments.context))
     if not context:
-        return inspect_problem(problem, settings, x)
+        return inspect_problem(problem, settings, x, last=last)
     most = min(_shared_dims(x, tensor) for tensor in context)
     ends = [*range(1, most + 1), 0] if arguments.operator is None else [x.dim() - 1] * (0 < x.dim() <= most + 1)
     errors: list[ValueError] = []
     for end in ends:
         try:
-            inspection = inspect_problem(problem, settings, x, context, end)
+            inspection = inspect_problem(problem, settings, x, context, end, last)
         except ValueError as error:
             errors.append(error)
             continue

@@ -47,9 +47,10 @@ class Inspection(NamedTuple):
     predictions: Tensor  # For the probe.
     point_shape: tuple[int, ...]
     tensors: list[Tensor]  # All that the functions hold or read.
-    signature: list[object]  # See `Recorder.signature`.
+    signature: list[object]  # See `Summary`.
     traces: list[Trace]  # The decoder's, and the operator's unless it runs as a matrix. Empty if they cannot be fused.
-    obstacle: str | None  # Why not.
+    constants: list[list[int]]  # For each trace, its constants' numbers in the signature.
+    obstacle: str | None  # Why there are no traces.
     fingerprint: list[object]  # Empty unless the functions are torch's own modules, and this can outlive the call.
     forms: list[object]
     prediction_shape: tuple[int, ...]
@@ -64,9 +65,17 @@ class Inspection(NamedTuple):
 
 
 def inspect_problem(
-    original: Problem, settings: Settings, x: Tensor, context: tuple[Tensor, ...] = (), batch_dims: int = 0
+    original: Problem,
+    settings: Settings,
+    x: Tensor,
+    context: tuple[Tensor, ...] = (),
+    batch_dims: int = 0,
+    last: Inspection | None = None,
 ) -> Inspection:
-    """Run the functions, with the context of x's first and last rows. `batch_dims` matters only with a context."""
+    """Run the functions, with the context of x's first and last rows. `batch_dims` matters only with a context.
+
+    If they make the same calls as at the `last` inspection, its traces serve again.
+    """
     view = EvalView()
     problem = original.map(view)
     weights = view.tensors or [tensor for tensor in closure_tensors(*problem) if isinstance(tensor, nn.Parameter)]
@@ -79,7 +88,7 @@ def inspect_problem(
             latents = latents.clamp(*latents.new_tensor(settings.bounds))
         probe = Probe(latents, tuple(_two_rows(tensor, batch_dims) for tensor in context))
         rows = math.prod(x.shape[:batch_dims]) if context else len(x) if x.dim() > 1 else 1
-        return _inspect(original, problem, view, probe, rows)
+        return _inspect(original, problem, view, probe, rows, last)
 
 
 def inspect_loss(inspection: Inspection, sample: Batch) -> Inspection:
@@ -100,13 +109,14 @@ def inspect_loss(inspection: Inspection, sample: Batch) -> Inspection:
     if not agree(values, again, rounding=1e-4):
         raise ValueError("expected the loss to give a row one value, but it is random or depends on the row's place")
     known = [predictions, *(tensor for tensor in sample.tensors() if tensor is not None)]
-    tensors = _distinct([*inspection.tensors, *recorder.outside_tensors(known)])
-    return inspection._replace(tensors=tensors, signature=inspection.signature + recorder.signature(), sample=sample)
+    summary = recorder.summarise(known)
+    tensors = _distinct([*inspection.tensors, *summary.outside])
+    return inspection._replace(tensors=tensors, signature=inspection.signature + summary.signature, sample=sample)
 
 
 def inspect_again(inspection: Inspection) -> Inspection:
     view = EvalView()
-    again = _inspect(inspection.problem, inspection.problem.map(view), view, inspection.probe, rows=0)
+    again = _inspect(inspection.problem, inspection.problem.map(view), view, inspection.probe, 0, inspection)
     return again if inspection.sample is None else inspect_loss(again, inspection.sample)
 
 
@@ -114,7 +124,9 @@ def _distinct(tensors: list[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
-def _inspect(original: Problem, problem: Problem, view: EvalView, probe: Probe, rows: int) -> Inspection:
+def _inspect(
+    original: Problem, problem: Problem, view: EvalView, probe: Probe, rows: int, last: Inspection | None
+) -> Inspection:
     inputs = probe.latents.reshape(2, *problem.latent_shape).clone()
     try:
         with Recorder() as recorder:
@@ -123,32 +135,41 @@ def _inspect(original: Problem, problem: Problem, view: EvalView, probe: Probe, 
         raise _refusal(problem, probe, rows, error) from None
     _check_result("decoder", points, probe.latents)
     decoder_calls = len(recorder.calls)
-    predictions, traces, obstacle = _measure(problem, points, recorder), [], None
+    predictions, traces, constants, obstacle = _measure(problem, points, recorder), [], [], None
+    summary = recorder.summarise([inputs, *probe.context])
+    # A function may use a tensor only for some rows, so those that it names count too, if they need a gradient.
+    functions = [part for part in (problem.decoder, problem.operator, problem.loss) if not isinstance(part, nn.Module)]
+    named = [tensor for tensor in closure_tensors(*functions) if tensor.requires_grad]
+    tensors = _distinct([*view.tensors, *summary.outside, *named])
+    numbers, places = ({id(tensor): index for index, tensor in enumerate(each)} for each in (summary.tensors, tensors))
+    ends = decoder_calls, numbers.get(id(points)), numbers.get(id(predictions)), _forms([inputs, *probe.context])
+    signature = [*summary.signature, *ends, *(places[id(tensor)] for tensor in summary.outside)]
     try:
         _check_fusable(problem, view)
-        found = [trace(recorder.calls[:decoder_calls], inputs, points, probe.context)]
-        if callable(problem.operator) and not is_small_matrix(measuring := recorder.calls[decoder_calls:], points):
-            found.append(_trace_operator(measuring, points, predictions))
-        traces = found
+        if last is not None and last.traces and last.signature == signature:
+            found = [
+                old._replace(constants=[summary.tensors[number] for number in own])
+                for old, own in zip(last.traces, last.constants, strict=True)
+            ]
+        else:
+            found = [trace(recorder.calls[:decoder_calls], inputs, points, probe.context)]
+            if callable(problem.operator) and not is_small_matrix(measuring := recorder.calls[decoder_calls:], points):
+                found.append(_trace_operator(measuring, points, predictions))
+        traces, constants = found, [[numbers[id(tensor)] for tensor in each.constants] for each in found]
     except NotFusedError as error:
         obstacle = str(error)
-    # A function may use a tensor only for some rows, so those that it names count too, if they need a gradient.
-    named = [
-        tensor for tensor in closure_tensors(problem.decoder, problem.operator, problem.loss) if tensor.requires_grad
-    ]
-    tensors = _distinct([*view.tensors, *recorder.outside_tensors([inputs, *probe.context]), *named])
     fingerprint = _fingerprint(original) if view.tensors and not probe.context else []  # Else x decides the dtype.
     if not {*map(id, tensors)} <= {*map(id, fingerprint)}:  # The view has converted some.
         fingerprint = []
-    shape, signature = tuple(points.shape[1:]), recorder.signature()
     return Inspection(
         problem,
         probe,
         predictions,
-        shape,
+        tuple(points.shape[1:]),
         tensors,
         signature,
         traces,
+        constants,
         obstacle,
         fingerprint,
         _forms(tensors),
@@ -276,8 +297,8 @@ def check_rows_are_independent(problem: Problem, probe: Probe, predictions: Tens
 
 def agree(a: Tensor, b: Tensor, rounding: float, slack: float = 0.0) -> bool:
     """Equal up to `rounding` times their size, since not every kernel repeats, and `slack` times their spread."""
-    if a.shape != b.shape:
-        return False
+    if a.shape != b.shape or torch.equal(a, b):
+        return a.shape == b.shape
     a, b = a.nan_to_num(0.0, 0.0, 0.0), b.nan_to_num(0.0, 0.0, 0.0)
     return bool((a - b).abs().max() <= rounding * a.abs().max() + slack * (a - a.mean(0)).abs().max())
 

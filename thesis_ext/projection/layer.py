@@ -153,7 +153,8 @@ class ManifoldProjection(Projector):
         with full_precision(arguments.x, differentiable):
             inspection = self._inspection
             if inspection is None or arguments.context or not inspection.still_describes(problem):
-                inspection = inspect_for(problem, settings, arguments)
+                last = None if self._planner is None else self._planner.snapshot.inspection
+                inspection = inspect_for(problem, settings, arguments, last)
             planner = self._planner_for(inspection, settings)
             vars(self).update(_planner=planner, _inspection=inspection if inspection.fingerprint else None)
             prior = planner.prior[None] if settings.has_prior else None

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,6 +19,7 @@ _OPERANDS_READ = {
     **dict.fromkeys([Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as], 1),
     **dict.fromkeys([Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.zeros_like, torch.ones_like], 0),
 }
+_PLAIN = (int, float, str, slice, np.number)
 
 
 def is_query(function: Any) -> bool:
@@ -103,20 +105,34 @@ class Recorder(TorchFunctionMode):
             self.calls.append(Call(func, args, kwargs, result))
         return result
 
-    def outside_tensors(self, inputs: Iterable[Tensor]) -> list[Tensor]:
-        """The tensors that were read, other than `inputs` and the results of earlier calls."""
-        known, found = set(map(id, inputs)), []
-        for call in self.calls:
-            for value in call.operands():
-                if isinstance(value, Tensor) and id(value) not in known:
-                    known.add(id(value))
-                    found.append(value)
-            known.update(map(id, leaves([call.result])))
-        return found
+    def summarise(self, inputs: Iterable[Tensor]) -> "Summary":
+        tensors, outside, wiring = list(inputs), [], list[object]()
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
 
-    def signature(self) -> list[object]:
-        """The functions called and their plain arguments, which differ if the code or its constants have changed."""
-        return [
-            (call.function, *(str(value) for value in call.operands() if isinstance(value, int | float | str)))
-            for call in self.calls
-        ]
+        def meet(tensor: Tensor) -> None:
+            numbers[id(tensor)] = len(tensors)
+            tensors.append(tensor)
+            wiring.append((type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.layout))
+
+        for call in self.calls:
+            wiring += (call.function, *call.kwargs)
+            for value in call.operands():
+                if not isinstance(value, Tensor):
+                    wiring.append(str(value) if isinstance(value, _PLAIN) else type(value))
+                    continue
+                if id(value) not in numbers:
+                    meet(value)
+                    outside.append(value)
+                wiring.append(numbers[id(value)])
+            for value in leaves([call.result]):
+                if isinstance(value, Tensor) and id(value) not in numbers:
+                    meet(value)
+        return Summary(wiring, tensors, outside)
+
+
+class Summary(NamedTuple):
+    # The functions, their plain arguments, and which tensors of what form pass between them. It differs if the code or
+    # its constants have changed.
+    signature: list[object]
+    tensors: list[Tensor]  # All that the calls read or made, in the order of the numbers in the signature.
+    outside: list[Tensor]  # Those that were neither inputs nor results.

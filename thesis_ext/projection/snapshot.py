@@ -59,9 +59,7 @@ def _outline(inspection: Inspection, settings: Settings, tensors: Sequence[Tenso
     latents, context = inspection.probe
     loss = None if callable(inspection.problem.loss) else inspection.problem.loss
     forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (latents, *context, *tensors)]
-    places = {id(tensor): place for place, tensor in enumerate(tensors)}
-    flow = [(trace[:-1], [places[id(tensor)] for tensor in trace.constants]) for trace in inspection.traces]
-    return settings, loss, inspection.obstacle, inspection.signature, forms, flow
+    return settings, loss, inspection.obstacle, inspection.signature, forms
 
 
 def _same_values(tensors: Sequence[Tensor], copies: Sequence[Tensor]) -> bool:

@@ -13,6 +13,8 @@ constexpr int kLeastRows = 2 * kTileRows;  // Below this, waiting for the weight
 
 TX_INLINE bool spans_sites(const Op& op) { return op.kind == OpKind::kNorm && op.count > 0; }
 
+TX_INLINE int count_pieces(int sites) { return ceil_div(sites, kRowsAtOnce); }
+
 TX_INLINE void add(float* to, const float* from, int64_t count) {
   for (int64_t j = 0; j < count; j += kLanes) store(to + j, load(to + j) + load(from + j));
 }
@@ -69,9 +71,17 @@ Tile::Tile(const Program& program, int count, Share share, Arena& arena)
     if (program.quantized) take_quantized_weights(integers, program, ops_[i], w);
     const int64_t widest = round_up(greater(w.quantized.depth, w.quantized.width), 32);
     word_count_ = greater(word_count_, kRowsAtOnce * widest / 2);
+    const Op& op = ops_[i];
+    const int operands[] = {op.addend, op.input, op.factor};
+    for (const int operand : operands) {
+      if (!gathers(op, operand)) continue;
+      partial_count_ =
+          greater(partial_count_, int64_t{capacity_} * count_pieces(op.sites) * padded(ops_[operand].width));
+    }
     if (weights_) weights_[i] = w;  // Else the arena is only counting.
   }
   words_ = arena.take<int32_t>(crew_ * word_count_);
+  partials_ = arena.take(3 * partial_count_);
   records_ = arena.take(capacity_ * record_size(program, count));
 }
 
@@ -81,17 +91,24 @@ int64_t Tile::cost(const Op& op) const {
   return int64_t{padded(op.width)} * (kPassCost + (op.kind == OpKind::kDense ? ops_[op.input].width : 0));
 }
 
-// Calls `body(Rows)` on blocks of a value that are small enough to stay in the cache from one pass to the next.
+// Calls `body(Rows)` on blocks of a value that are small enough to stay in the cache from one pass to the next. A block
+// is part of one job, or else whole jobs.
 template <class Body>
-void Tile::in_blocks(const Op& shape, int jobs, int64_t cost, bool divisible, Body body) {
-  const int64_t rows = int64_t{jobs} * shape.sites;
-  const int unit = spans_sites(shape) ? shape.sites : 1, block = spans_sites(shape) ? unit : kRowsAtOnce;
-  const int64_t useful = lesser(rows * cost / kLeastShare, rows / greater(unit, kLeastRows));
-  const int members = divisible ? static_cast<int>(clamp<int64_t>(useful, 1, crew_)) : 1;
+void Tile::in_blocks(const Op& shape, int jobs, int64_t cost, Body body) {
+  const int sites = shape.sites, pieces = spans_sites(shape) ? 1 : count_pieces(sites);
+  const int together = spans_sites(shape) ? 1 : greater(1, kRowsAtOnce / sites);
+  const int64_t rows = int64_t{jobs} * sites, units = int64_t{jobs} * pieces;
+  // Even a cheap operation on a job's pieces is divided, so that each stays in one member's cache.
+  const int64_t useful = pieces > 1 ? units / 2 : lesser(rows * cost / kLeastShare, rows / greater(sites, kLeastRows));
+  const int members = static_cast<int>(clamp<int64_t>(useful, 1, crew_));
+  const auto start = [&](int64_t unit) {
+    return unit / pieces * sites + lesser<int64_t>(sites, round_up<int64_t>(unit % pieces * sites / pieces, kTileRows));
+  };
   const auto work = [&](int member) {
-    const int64_t end = rows / unit * (member + 1) / members * unit;
-    for (int64_t first = rows / unit * member / members * unit; first < end; first += block) {
-      body(Rows{first, static_cast<int>(lesser<int64_t>(block, end - first)), member});
+    const int64_t end = units * (member + 1) / members;
+    for (int64_t unit = units * member / members; unit < end; unit += together) {
+      const int64_t first = start(unit);
+      body(Rows{first, static_cast<int>(start(lesser(unit + together, end)) - first), member, unit});
     }
   };
   if (members == 1) return work(0);
@@ -205,27 +222,51 @@ void Tile::deactivate(int i, Rows rows) const {
   if (const float* slopes = buffer(i, &Slots::slopes).row(rows.first)) {
     for (int64_t j = 0; j < count; j += kLanes) store(own + j, cpu::load(own + j) * cpu::load(slopes + j));
   }
-  const Buffer addend = gradients(op.addend);
-  if (!addend.data) return;
-  if (op.slots.first_to_addend && !is_broadcast(op.addend, op)) return copy(addend.row(rows.first), own, count);
+  if (!gradients(op.addend).data) return;
+  if (op.slots.first_to_addend && !is_broadcast(op.addend, op))
+    return copy(gradients(op.addend).row(rows.first), own, count);
+  const Buffer addend = destination(op, op.addend, false, 0, rows);
   OperandRows to(rows.first, op.sites, is_broadcast(op.addend, op));
   for (int64_t j = 0; j < count; j += stride) add(addend.row(to.next()), own + j, stride);
+}
+
+// Where these rows add to an operand's gradient. If all sites share the operand, each piece of a job has a sum of its
+// own in `partials_`, so that the crew can divide them, and `collect` adds those up.
+Tile::Buffer Tile::destination(const Op& op, int operand, bool is_first, int role, Rows rows) const {
+  Buffer to = gradients(operand);
+  if (!gathers(op, operand)) {
+    if (is_first) fill(to.row(rows.first), 0.0f, rows.count * to.stride);
+    return to;
+  }
+  to.data = partials_ + role * partial_count_;
+  fill(to.row(rows.unit), 0.0f, ceil_div(rows.count, op.sites) * to.stride);
+  return count_pieces(op.sites) > 1 ? Buffer{to.row(rows.unit), 0} : to;
+}
+
+void Tile::collect(const Op& op, int operand, bool is_first, int role, int jobs) const {
+  if (!gathers(op, operand)) return;
+  const Buffer to = gradients(operand);
+  const float* from = partials_ + role * partial_count_;
+  if (is_first) fill(to.data, 0.0f, jobs * to.stride);
+  for (int job = 0; job < jobs; ++job) {
+    for (int piece = 0; piece < count_pieces(op.sites); ++piece, from += to.stride) add(to.row(job), from, to.stride);
+  }
 }
 
 __attribute__((flatten)) void Tile::pull_back(int i, Rows rows) {
   const Op& op = ops_[i];
   const Weights& w = weights_[i];
-  const Buffer own = gradients(i), to_input = gradients(op.input), to_factor = gradients(op.factor);
-  if (!to_input.data && !to_factor.data) return;
+  const Buffer own = gradients(i);
   if (op.kind == OpKind::kDense) {
-    const float* start = op.slots.first_to_input ? nullptr : to_input.row(rows.first);
-    return multiply({{w.backward, op.width, ops_[op.input].width}, w.quantized_backward}, own, start, to_input.stride,
-                    to_input, rows);
+    const Buffer to = gradients(op.input);
+    if (!to.data) return;
+    const float* start = op.slots.first_to_input ? nullptr : to.row(rows.first);
+    return multiply({{w.backward, op.width, ops_[op.input].width}, w.quantized_backward}, own, start, to.stride, to,
+                    rows);
   }
-  const auto clear = [&](bool first, int operand, Buffer to) {
-    if (first && !is_broadcast(operand, op)) fill(to.row(rows.first), 0.0f, rows.count * to.stride);
-  };
-  clear(op.slots.first_to_input, op.input, to_input), clear(op.slots.first_to_factor, op.factor, to_factor);
+  const Buffer to_input = destination(op, op.input, op.slots.first_to_input, 1, rows);
+  const Buffer to_factor = destination(op, op.factor, op.slots.first_to_factor, 2, rows);
+  if (!to_input.data && !to_factor.data) return;
   const Buffer input = values(op.input), factor = values(op.factor), weight{w.forward, 0};
   for_each_team(op, rows, [&](auto definition, LaneTeam team, const Op& span, auto place) {
     definition.backward(team, span, {place(input, 1), place(factor, 2), place(weight, 0), nullptr},
@@ -235,7 +276,7 @@ __attribute__((flatten)) void Tile::pull_back(int i, Rows rows) {
 
 void Tile::forward(int jobs, bool with_slopes) {
   for (int i = 1; i < count_; ++i) {
-    in_blocks(ops_[i], jobs, cost(ops_[i]), true, [&](Rows rows) { compute(i, rows), activate(i, rows, with_slopes); });
+    in_blocks(ops_[i], jobs, cost(ops_[i]), [&](Rows rows) { compute(i, rows), activate(i, rows, with_slopes); });
   }
   const Op& last = ops_[count_ - 1];
   for (int job = 0; job < jobs; ++job) restride(output(job), last.sites, last.width, padded(last.width), last.width);
@@ -250,22 +291,16 @@ void Tile::backward(int jobs) {
     if (op.kind == OpKind::kSparse) {
       Op shape = op;
       shape.sites = ops_[op.input].sites;
-      in_blocks(shape, jobs, cost(shape), true, [&](Rows rows) {
+      in_blocks(shape, jobs, cost(shape), [&](Rows rows) {
         multiply(weights_[i].sparse_backward, gradients(i), op.sites, gradients(op.input), !op.slots.first_to_input,
                  rows);
       });
       continue;
     }
-    // All sites add to the gradient of an operand that they share, in a fixed order.
-    const auto gathers = [&](bool first, int operand) {
-      const Buffer to = gradients(operand);
-      if (!to.data || !is_broadcast(operand, op)) return false;
-      if (first) fill(to.data, 0.0f, jobs * to.stride);
-      return true;
-    };
-    const int shared = gathers(op.slots.first_to_addend, op.addend) + gathers(op.slots.first_to_input, op.input) +
-                       gathers(op.slots.first_to_factor, op.factor);
-    in_blocks(op, jobs, cost(op), shared == 0, [&](Rows rows) { deactivate(i, rows), pull_back(i, rows); });
+    in_blocks(op, jobs, cost(op), [&](Rows rows) { deactivate(i, rows), pull_back(i, rows); });
+    collect(op, op.addend, op.slots.first_to_addend, 0, jobs);
+    collect(op, op.input, op.slots.first_to_input, 1, jobs);
+    collect(op, op.factor, op.slots.first_to_factor, 2, jobs);
   }
 }
 
