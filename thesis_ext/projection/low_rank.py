@@ -10,7 +10,7 @@ from thesis_ext._ops.program import Kind, Op, Program, count_products
 from thesis_ext.projection.interpreter import interpret
 
 SAMPLE = 2048  # Latents enough to factor by.
-_SHARE = 1 / 3  # Of a matrix's multiply-adds that its factors take.
+_SHARE = 0.28  # Of a matrix's multiply-adds that its factors take.
 _MOST_LOST = 0.02  # The share of a matrix's effect on the points that its factors may miss.
 _MOST_RANK = 256
 _LEAST_PRODUCTS = 100_000  # With fewer, an evaluation is mostly the activations and the solver.
