@@ -48,7 +48,9 @@ check-installs:
 bench: install
 	$(VENV)/bin/pip install --quiet -c constraints.txt jax optimistix
 	$(VENV)/bin/pytest benchmarks --benchmark-quiet --benchmark-json=build/benchmarks.json
-	$(VENV)/bin/python -m benchmarks.report build/benchmarks.json
+	THESIS_EXT_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 $(VENV)/bin/pytest \
+		benchmarks/test_problems.py -k "test_batch and (thesis- or vae-)" --benchmark-quiet --benchmark-json=build/avx2.json
+	$(VENV)/bin/python -m benchmarks.report build/benchmarks.json build/avx2.json
 
 format: install
 	$(VENV)/bin/ruff check --fix .

@@ -16,6 +16,7 @@ from thesis_ext.io.atomic import atomic_path
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARKER = "<!-- make bench writes everything below this line. -->"
+POINT_PEERS = ("best loop", "best loop in JAX")
 
 
 class Timing(NamedTuple):
@@ -80,6 +81,28 @@ def table(cases):
     return "\n".join(lines)
 
 
+def summary(batches, points):
+    """For each trained decoder that has both, how many times as long the best loop takes."""
+
+    def against(timings, peer):
+        times = [
+            next(timing.seconds for timing in timings if timing.contender.partition(", ")[place] == name)
+            for place, name in ((0, peer), (2, "frozen"), (2, "not frozen"))
+        ]
+        return " / ".join(ratio(times[0] / ours) for ours in times[1:])
+
+    lines = ["| Decoder | Batch | Frozen, the batch takes | Best loop | On one point | The same loop in JAX |"]
+    lines.append("| --- | ---: | ---: | ---: | ---: | ---: |")
+    for case, timings in batches.items():
+        title, _, rows = case.rpartition(", batch ")
+        if title in points:
+            ratios = [against(timings, "best loop"), *(against(points[title], peer) for peer in POINT_PEERS)]
+            lines.append(f"| {' | '.join([title, rows, duration(timings[0].seconds), *ratios])} |")
+    return "\n".join(
+        ["Each pair is the peer's time over that of the frozen layer, and of the layer itself.", "", *lines]
+    )
+
+
 def environment(run):
     cpu, packages = (
         run["machine_info"]["cpu"],
@@ -124,6 +147,11 @@ def main(paths):
     # A section that these runs lack stays as it is.
     texts = {text.partition("\n")[0]: text.strip() for text in before.split("\n### ")[1:]}
     texts |= {name: f"{name}\n\n{environment(runs[0])}\n\n{table(cases)}" for name, cases in sections.items()}
+    if {"Trained decoders", "One point"} <= sections.keys():
+        texts.pop("At a glance", None)
+        texts = {
+            "At a glance": f"At a glance\n\n{summary(sections['Trained decoders'], sections['One point'])}"
+        } | texts
     figures = "\n\n".join(f"### {text}" for text in texts.values())
     with atomic_path(page) as path:
         path.write_text(f"{introduction}{MARKER}\n\n{figures}\n", encoding="utf-8")

@@ -1,6 +1,7 @@
 """Trained decoders, contexts, operators, weights and robust losses, beside the best Adam loop for each."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.projection.decoders import mlp, normal
 from thesis_ext.projection.reference import adam_reference
 
 ROWS, POINTS = 1000, 8
+SECTION = "Trained decoders" + ", with AVX2 alone" * (os.environ.get("THESIS_EXT_ISA") == "avx2")
 FIELDS = (cases.siren, cases.deep_sdf)  # Their loops take longest to tune.
 
 
@@ -52,7 +54,7 @@ def batches():
 @pytest.mark.parametrize(("make", "contender"), list(batches()))
 def test_batch(measure, prepared, make, contender):
     case, loop, seconds = prepared(make)
-    title, starter = f"Trained decoders: {case.title}, batch {len(case.x):,}", case.starter()
+    title, starter = f"{SECTION}: {case.title}, batch {len(case.x):,}", case.starter()
     if contender == "best loop":
         name = f"best loop, {loop}, tuned in {seconds:.0f} s"
         measure(title, name, lambda: loop.run(case.objective, starter(case.x)), describe)
