@@ -11,8 +11,8 @@ namespace tx::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffu;
 
-// The block's shared memory: as many bytes as its Shape asked for, aligned for float4.
-extern __shared__ float4 shared_block[];
+// The block's shared memory: as many bytes as its Shape asked for, aligned for `wmma`.
+extern __shared__ __align__(32) float4 shared_block[];
 
 template <class T = float>
 __device__ __forceinline__ T* shared_memory() {

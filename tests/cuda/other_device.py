@@ -96,6 +96,6 @@ class _Literals(TorchFunctionMode):
 @contextmanager
 def other_device(shim):
     """Yields the device. The shim's kernels run its tensors, and the CPU's kernels run the CPU's."""
-    plain = mock.patch("thesis_ext.projection.program.Tensor", Elsewhere)  # Other subclasses are not fused.
+    plain = mock.patch("thesis_ext.projection.tracing.steps.Tensor", Elsewhere)  # Other subclasses are not fused.
     with mock.patch.object(shim, "device_type", DEVICE.type), plain, _Ops(), _Literals():
         yield DEVICE

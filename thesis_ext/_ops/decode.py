@@ -27,8 +27,8 @@ class Prior(NamedTuple):
     def fields(self, rows: int, dim: int, like: Tensor) -> dict[str, Any]:
         if self.strengths is None:
             return _NO_PRIOR
-        strengths, strength_stride = _broadcast("prior", self.strengths, rows, dim, like)
-        means, mean_stride = _broadcast("prior_mean", self.means, rows, dim, like)
+        strengths, strength_stride = broadcast("prior", self.strengths, rows, dim, like)
+        means, mean_stride = broadcast("prior_mean", self.means, rows, dim, like)
         return {"strengths": strengths, "strength_stride": strength_stride, "means": means, "mean_stride": mean_stride}
 
 
@@ -54,13 +54,13 @@ class Observations(NamedTuple):
                 raise ValueError("expected no operators, which the CUDA kernels do not apply")
             cells = self.operators.shape[1]
             flat = self.operators.view(len(self.operators), -1)
-            operators, operator_stride = _broadcast("operators", flat, rows, cells * program.outputs, program.weights)
-        weights, weight_stride = _broadcast("weights", self.weights, rows, cells, program.weights)
+            operators, operator_stride = broadcast("operators", flat, rows, cells * program.outputs, program.weights)
+        weights, weight_stride = broadcast("weights", self.weights, rows, cells, program.weights)
         return {
             "kind": self.kind,
             "delta": self.delta,
             "cells": cells,
-            "targets": _broadcast("targets", self.targets, rows, cells, program.weights)[0],
+            "targets": broadcast("targets", self.targets, rows, cells, program.weights)[0],
             "weights": weights,
             "weight_stride": weight_stride,
             "operators": operators,
@@ -72,11 +72,11 @@ class Observations(NamedTuple):
 def _context_fields(context: Tensor | None, rows: int, program: Packed) -> dict[str, Any]:
     if (context is None) != (program.context_size == 0):
         raise ValueError(f"expected a context of {program.context_size} numbers for each row")
-    contexts, stride = _broadcast("context", context, rows, program.context_size, program.weights)
+    contexts, stride = broadcast("context", context, rows, program.context_size, program.weights)
     return {"contexts": contexts, "context_stride": stride}
 
 
-def _broadcast(name: str, tensor: Tensor | None, rows: int, width: int, like: Tensor) -> tuple[int, int]:
+def broadcast(name: str, tensor: Tensor | None, rows: int, width: int, like: Tensor) -> tuple[int, int]:
     """The address and row stride of an optional, contiguous matrix whose one row may serve for all."""
     if tensor is None:
         return 0, 0

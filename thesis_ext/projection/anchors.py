@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import decode as kernels
+from thesis_ext._ops.gpu_solve import Anchors
 from thesis_ext._ops.program import Dense, Kernel, chain, obstacle, pack
 from thesis_ext.projection.latent_space import Decode
 
@@ -56,6 +57,10 @@ class AnchorSearch:
         scores = Dense(weight.where(usable[:, None], 0.0)[order], bias.where(usable, torch.inf)[order])
         self.latents, self.groups = latents[order], groups
         self.scores = LinearMap([*layers[:-1], scores], "nearest")
+
+    def in_kernels(self, centre: Tensor | None = None) -> Anchors:
+        assert self.scores.packed is not None
+        return Anchors(self.scores.packed, self.latents, centre)
 
     def __call__(self, queries: Tensor) -> Tensor:
         """The starts, (rows, groups, dim)."""

@@ -113,7 +113,7 @@ def _wrong_shape(x: Tensor, shape: tuple[int, ...]) -> ValueError:
 
 
 def flatten(
-    arguments: Arguments, inspection: Inspection, settings: Settings, prior: Tensor | None
+    arguments: Arguments, inspection: Inspection, settings: Settings, prior: Tensor | None, blind: bool = False
 ) -> tuple[Batch, tuple[int, ...]]:
     """The batch, through operations that autograd follows, and the shape of its batch dimensions."""
     x, mask, init, weight, operator, prior_mean, context = arguments
@@ -133,8 +133,8 @@ def flatten(
     if targets.shape != (rows, cells):
         targets = targets.reshape(rows, cells)
     targets = targets.contiguous()
-    # The common case is no NaN and no infinity. A CUDA graph cannot look, and may be replayed on any data.
-    complete = not cuda.is_capturing(x.device) and math.isfinite(targets.sum().item())
+    # The common case is no NaN and no infinity. A `blind` call does not look, and must suit any data.
+    complete = not (blind or cuda.is_capturing(x.device)) and math.isfinite(targets.sum().item())
     if weight is not None:
         weight = _checked_weight(_broadcast("weight", weight, leading, shape, like).reshape(-1, cells), targets)
     if operator is not None:

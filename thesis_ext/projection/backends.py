@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -71,7 +71,11 @@ class Fused:
         return quantize(self.model)
 
     def on(self, problem: Problem, batch: Batch) -> Evaluator:
-        return _FusedEvaluator(self, problem.loss, batch, self.read(problem, batch.context))  # type: ignore[arg-type]
+        return _FusedEvaluator(self, self.observe(problem, batch), Prior(batch.prior, batch.prior_mean))
+
+    def observe(self, problem: Problem, batch: Batch) -> Observations:
+        loss, context = cast(CellLoss, problem.loss), self.read(problem, batch.context)
+        return Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator, context)
 
     def read(self, problem: Problem, context: Sequence[Tensor]) -> Tensor | None:
         """What the program reads of each row's context."""
@@ -97,10 +101,10 @@ class Fused:
         return max(-(-_GPU_FULL // self.sites), min(by_time, WORKING_BYTES * GPU_MEMORY // job_bytes))
 
 
-class _FusedEvaluator:
-    def __init__(self, fused: Fused, loss: CellLoss, batch: Batch, context: Tensor | None) -> None:
-        self.fused, self.prior = fused, Prior(batch.prior, batch.prior_mean)
-        self.observed = Observations(batch.targets, batch.weight, loss.kind, loss.parameter, batch.operator, context)
+class _FusedEvaluator(NamedTuple):
+    fused: Fused
+    observed: Observations
+    prior: Prior
 
     def fit(self, latents: Tensor) -> Fit:
         points, distance, objective = kernels.measure(self.fused.model, latents, self.observed, self.prior)

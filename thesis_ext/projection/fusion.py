@@ -37,7 +37,7 @@ def fuse(snapshot: Snapshot) -> Fusion:
         lowered = lower_snapshot(snapshot)
         if predictions.dtype != torch.float32:
             raise NotFusedError(f"it is in {predictions.dtype}")
-        if (reason := obstacle("search", lowered.model)) is not None:
+        if (reason := obstacle("search", lowered.model, at_any_speed=backend == "fused")) is not None:
             raise NotFusedError(reason)
         if backend == "auto" and _is_mostly_moves(lowered.model):
             raise NotFusedError("its convolutions have so few channels that torch is faster")

@@ -28,7 +28,7 @@ from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anch
 from thesis_ext.projection.tracing import Lowered
 
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
-_QUANTIZED_TOLERANCE = 5e-5  # The tightest that a search in 16-bit integers brings most rows near.
+_QUANTIZED_TOLERANCE = 5e-5  # The tightest that a search in 16 bits brings most rows near.
 _CAUTION = 0.01  # The default tolerance is at most this times the root of the preconditioner's reliability,
 _TIGHTEST = 1e-6  # but no tighter than float32 can reach.
 _RELIABLE, _WARY_CLOSE_FIT = 1e-2, 0.5  # Below that reliability, it also tightens for all but the roughest fits.
@@ -97,11 +97,18 @@ class Planner:
         self.layers = self.fusion.lowered and as_layers(self.fusion.lowered.model)
         self._plans: dict[Request | tuple[Request, Solver], Plan] = {}
 
+    def is_blind(self, own_operator: bool) -> bool:
+        """Whether a call goes without looking at x. A CUDA graph cannot, and a frozen layer does not wait for a GPU."""
+        if not cuda.is_gpu(self.space.device):
+            return False
+        return (self.frozen and self.fused_for(own_operator) is not None) or cuda.is_capturing(self.space.device)
+
     def request(self, batch: Batch) -> Request:
         own_operator, dim = batch.operator is not None, self.space.dim
-        needy = self.settings.chooses_prior and underdetermined(batch, dim, self.measured)
+        blind = self.is_blind(own_operator)
+        needy = self.settings.chooses_prior and (blind or underdetermined(batch, dim, self.measured))
         if isinstance(needy, Tensor):
-            needy = cuda.is_capturing(needy.device) or bool(needy.any())
+            needy = bool(needy.any())
         fused = self.fused_for(own_operator)
         cheap = self.frozen or (fused is not None and fused.sites == 1)
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
@@ -143,9 +150,8 @@ class Planner:
         if not isinstance(plan.backend, Fused) or not inspection.traces:
             raise RuntimeError(self.not_captured(self.obstacle or "it has an operator for each row"))
         with torch.no_grad():
-            return plan._replace(
-                backend=Fused.of(lower_snapshot(Snapshot(inspection, self.settings, None, copy=False)))
-            )
+            fused = Fused.of(lower_snapshot(Snapshot(inspection, self.settings, None, copy=False)))
+        return plan._replace(backend=fused, folded=None)
 
     def fused_for(self, own_operator: bool) -> Fused | None:
         return None if self.fused is None or (own_operator and self.fused.model.on_gpu) else self.fused
@@ -157,9 +163,9 @@ class Planner:
     def _choose(self, request: Request, solver: Solver) -> Plan:
         """docs/architecture.md says what each choice gains."""
         fused, folded = self.fused_for(request.own_operator), None
-        # Adam descends the objective's root, which the constant changes. A GPU cannot pick whole rows without a wait.
+        # Adam descends the objective's root, which the constant changes.
         is_plain = not (request.weighted or request.own_operator or isinstance(solver, AdamSolver))
-        if fused and is_plain and not (request.incomplete and fused.model.on_gpu) and self._folding:
+        if fused and is_plain and self._folding:
             (reduce, kernels), survey = self._folding
             whole = request._replace(incomplete=False, underdetermined=False)
             folded = reduce, self._search(whole, solver, survey, kernels, balances=False)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from thesis_ext._ops import cuda
-from thesis_ext._ops.decode import Prior
+from thesis_ext._ops import gpu_solve
+from thesis_ext._ops.decode import Prior, decode
 from thesis_ext._ops.descent import NO_PAUSE, Descent
 from thesis_ext.projection.backends import Fit, Fused
 from thesis_ext.projection.default_prior import DefaultPrior
@@ -57,10 +57,13 @@ def _joined(rows: int, pieces: Iterable[tuple[Tensor | slice, Solution]]) -> Sol
 def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
     if plan.folded is None:
         return _search(plan, problem, batch)
+    reduce, folded = plan.folded
     if batch.complete:
-        reduce, folded = plan.folded
         found = _search(folded, problem, batch._replace(targets=reduce(batch.targets)))
         return found._replace(**plan.backend.on(problem, batch).fit(found.latents)._asdict())
+    if isinstance(plan.backend, Fused) and plan.backend.model.on_gpu:
+        # Rows that are not whole fail in the folded search, and the kernel then searches for those alone.
+        return _search(plan, problem, batch, _search(folded, problem, batch._replace(targets=reduce(batch.targets))))
     # A row's answer does not depend on whether the others are whole.
     is_whole = batch.targets.isfinite().all(1)
     whole, rest = is_whole.nonzero()[:, 0], (~is_whole).nonzero()[:, 0]
@@ -69,16 +72,44 @@ def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
     return _joined(len(is_whole), pieces)
 
 
-def _search(plan: Plan, problem: Problem, batch: Batch) -> Solution:
+def _search(plan: Plan, problem: Problem, batch: Batch, known: Solution | None = None) -> Solution:
     starts, detour = plan.starts(batch), None
     if plan.balanced is not None:
         weight, balanced_plan = plan.balanced
         detour = _search(balanced_plan, problem, batch._replace(weight=weight))
         starts = torch.cat([starts, detour.latents[:, None].nan_to_num(0.0)], dim=1)
-    solution = _descend(plan, problem, batch, starts)
-    if plan.default_prior is not None:
-        solution = _regularise(plan, plan.default_prior, problem, batch, starts, solution)
+    if isinstance(plan.backend, Fused) and plan.backend.model.on_gpu:
+        solution = _solve_in_one_launch(plan, plan.backend, problem, batch, starts, known)
+    else:
+        solution = _descend(plan, problem, batch, starts)
+        if plan.default_prior is not None:
+            solution = _regularise(plan, plan.default_prior, problem, batch, starts, solution)
     return solution if detour is None else solution._replace(evaluations=solution.evaluations + detour.evaluations)
+
+
+def _solve_in_one_launch(
+    plan: Plan, fused: Fused, problem: Problem, batch: Batch, starts: Tensor, known: Solution | None
+) -> Solution:
+    """What the functions below do, with the rows of each step chosen on the GPU, so that the host never waits.
+
+    Rows that did not fail in `known` keep their latents.
+    """
+    observed = fused.observe(problem, batch)
+    points, latents, *rest = gpu_solve.solve(
+        (plan.approximate and fused.approximation) or fused.model,
+        plan.method,
+        starts,
+        observed,
+        Prior(batch.prior, batch.prior_mean),
+        race=plan.race,
+        most_approximate=_MOST_APPROXIMATE,
+        rule=plan.default_prior and plan.default_prior.rule(problem, batch),
+        known=known and (known.latents, known.evaluations, known.status),
+        with_points=fused.decoder is None,
+    )
+    if fused.decoder is not None:  # A failed row's latent is NaN, which must also reach cells that do not depend on it.
+        points = decode(fused.decoder, latents, observed.context).add_(latents[:, :1], alpha=0)
+    return Solution._make([points, latents, *rest])
 
 
 def _descend(plan: Plan, problem: Problem, batch: Batch, starts: Tensor) -> Solution:
@@ -110,14 +141,11 @@ def _regularise(
 ) -> Solution:
     """Solve the under-determined rows again, under the default prior. `free` has their answers without one."""
     doubtful, strengths = prior.doubts(problem, batch, free.latents), torch.zeros_like(free.latents)
-    rows: Tensor | slice
-    if cuda.is_capturing(starts.device):  # A graph cannot pick rows, but a job that starts at NaN ends at once.
-        rows, starts = slice(None), starts.masked_fill(~doubtful[:, None, None], torch.nan)
-    elif not len(rows := doubtful.nonzero()[:, 0]):
+    if not len(rows := doubtful.nonzero()[:, 0]):
         return free._replace(prior=strengths)
     batch, limit = prior.apply(problem, plan.backend, batch.select(rows), free.objective[rows])
     held = _descend(plan, problem, batch, starts[rows])
-    spent = free.evaluations[rows] + held.evaluations * doubtful[rows]
+    spent = free.evaluations[rows] + held.evaluations
     fits = (held.objective - batch.penalty(held.latents) <= limit) & prior.holds(batch, held.latents)
     for into, values in zip((*free[:6], strengths), (*held[:6], batch.prior), strict=True):
         assert values is not None

@@ -8,7 +8,7 @@ function(tx_add_test_module name module folder)
 endfunction()
 
 function(tx_add_shim folder)
-  tx_add_test_module(${folder}_cuda _cuda ${folder} ${cuda_sources} device.cpp scheduler.cpp
+  tx_add_test_module(${folder}_cuda _cuda ${folder} ${cuda_sources} device.cpp mma.cpp scheduler.cpp
                      $<TARGET_OBJECTS:cuda_bindings>)
   target_include_directories(${folder}_cuda PRIVATE .)
   # Kernels read floats as float4, and their fmaf would be a slow library call without this machine's instructions.

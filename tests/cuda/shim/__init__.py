@@ -20,8 +20,9 @@ class Controls(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
         for names in (
-            ("multiprocessors", "shared_bytes", "load_error", "seed", "skipped_barrier", "current_device", "launches"),
-            ("registers", "device", "stream", "blocks", "threads", "shared_used", "barriers"),
+            ("multiprocessors", "shared_bytes", "load_error", "seed", "skipped_barrier", "absent_lane"),
+            ("current_device", "launches", "waits", "registers"),
+            ("device", "stream", "blocks", "threads", "shared_used", "barriers"),
         )
         for name in names
     ]
@@ -47,7 +48,7 @@ class ShimRuntime(cuda.Runtime):
         self.device_index, self.current_stream, self.capturing, self.compute_capability = 0, 0, False, (9, 0)
         self.selected_index = None
         self.controls = Controls.in_dll(ctypes.CDLL(str(path)), "shim_controls")
-        self.controls.__init__(2, HOPPER_SHARED_BYTES, 0, 0, -1, 0, 0, 128)
+        self.controls.__init__(2, HOPPER_SHARED_BYTES, 0, 0, -1, -1, 0, 0, 0, 128)
 
     def index(self, device):
         return self.device_index

@@ -15,13 +15,19 @@ struct Controls {
   int64_t load_error;       // What loading a kernel returns.
   int64_t seed;             // Of the order of blocks and threads. Each launch advances it.
   int64_t skipped_barrier;  // Which of the launch's barriers, numbered by first use, is left out; -1 for none.
+  int64_t absent_lane;      // Which lane leaves out the operations of `wmma`; -1 for none.
   int64_t current_device;
-  int64_t launches;
+  int64_t launches, waits;                                         // A wait is one block's at one barrier.
   int64_t registers;                                               // That every kernel claims to need for each thread.
   int64_t device, stream, blocks, threads, shared_used, barriers;  // Of the last launch.
 };
 
 extern "C" __attribute__((visibility("default"))) Controls shim_controls;
+
+// Waits for the whole warp. The last lane to come runs `complete` on all the lanes' `call`s, which returns null or what
+// was wrong with them.
+using Collective = const char* (*)(void* const* calls);
+void warp_collective(void* call, Collective complete, Site site);
 
 // Returns what the kernel did wrong, or "".
 std::string run_grid(const cudaLaunchConfig_t& config, void (*body)(void*), void* context);
