@@ -391,3 +391,11 @@ def test_bad_problems_are_named(options, arguments, message):
 def test_errors_speak_of_the_user_s_shapes(decoder, arguments, message):
     with pytest.raises(ValueError, match=message):
         tx.ManifoldProjection(decoder, 2).solve(torch.zeros(7, 6), **arguments)
+
+
+def test_a_weighted_row_does_not_depend_on_gaps_in_the_others():
+    decoder = mlp(9, 30, 40)
+    layer, x, weight = tx.ManifoldProjection(decoder), near(decoder, 5, 9)[0], normal(5, 40).exp()
+    x[1, :9], weight[2, :9] = math.nan, 0
+    together = layer(x, weight=weight)
+    assert all(torch.equal(layer(x[row], weight=weight[row]), together[row]) for row in range(5))

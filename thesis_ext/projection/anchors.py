@@ -16,19 +16,17 @@ from thesis_ext.projection.latent_space import Decode
 
 MAX_ANCHORS = 16384
 MAX_STARTS = 1024
-GUESS_FROM_DIM = 8  # From here a sample of anchors has gaps, and a linear guess often starts nearer.
 _RANK, _MOST_RANK = 48, 256
 _BLOCK_CELLS = 2**21  # Decoded anchors are never all held at once.
 
 
 def default_anchor_count(dim: int, outputs: int, products: int | None) -> int:
-    """How many anchors to sample for a fused decoder of so many multiply-adds, or for another if that is None.
+    """How many anchors to sample for a fused MLP of so many multiply-adds, or for another decoder if that is None.
 
-    Few are needed in few dimensions, and more gain little in many. Searching them should cost less than the solve, and
-    large images are slow to decode.
+    Fewer cover few dimensions, searching them should cost less than the solve, and large images are slow to decode.
     """
     affordable = 1024 if products is None else max(1024, 16 * products // min(outputs, 2 * _RANK))
-    return max(64, min(4096, affordable, 512 << dim if dim < GUESS_FROM_DIM else 1024, 2**24 // outputs))
+    return max(64, min(4096, affordable, 512 << min(dim, 4), 2**24 // outputs))
 
 
 class LinearMap:

@@ -12,7 +12,7 @@ from thesis_ext._ops import cuda
 from thesis_ext._ops.descent import CLOSE_FIT, Method
 from thesis_ext._ops.program import as_layers
 from thesis_ext.projection import low_rank
-from thesis_ext.projection.anchors import GUESS_FROM_DIM, LinearMap
+from thesis_ext.projection.anchors import LinearMap
 from thesis_ext.projection.backends import Autograd, Backend, Fused, count_rows_per_pass
 from thesis_ext.projection.decoder import Inspection
 from thesis_ext.projection.default_prior import DefaultPrior, underdetermined
@@ -27,6 +27,7 @@ from thesis_ext.projection.starts import NearestAnchors, Starts
 from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anchors, typical_draw
 from thesis_ext.projection.tracing import Lowered
 
+_GUESS_FROM_DIM = 8  # From here a sample of anchors has gaps, and a linear guess often starts nearer.
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
 _QUANTIZED_TOLERANCE = 5e-5  # The tightest that a search in 16 bits brings most rows near.
 _CAUTION = 0.01  # The default tolerance is at most this times the root of the preconditioner's reliability,
@@ -40,6 +41,7 @@ _NUDGE = 0.01  # In units of the latents' spread. At the very centre a decoder m
 _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a large one, the centre does better.
 _NEARLY_SINGULAR = 2e-5  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
 _THOROUGH_STARTS = 4  # so this many run to their end.
+_SOME_ANCHORS, _FEW_ANCHORS = 1024, 256
 _PATIENT = 100
 _UNEVEN = 300  # A row's largest weight over their geometric mean.
 _SURVEY_ROWS = 200  # About how many latents are decoded to find their scale.
@@ -57,7 +59,7 @@ class Request(NamedTuple):
     own_operator: bool = False
     prior_mean: bool = False
     weighted: bool = False
-    incomplete: bool = False
+    incomplete: bool = False  # Some cell is not observed, or has no weight.
     underdetermined: bool = False  # Some row may need the default prior.
     uneven: bool = False  # Some weights may dwarf the rest, which the preconditioner does not know.
     few_rows: bool = False  # Too few to repay a survey, unless the decoder is a fused MLP.
@@ -112,11 +114,10 @@ class Planner:
         fused = self.fused_for(own_operator)
         cheap = self.frozen or (fused is not None and fused.sites == 1)
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
-        uneven = batch.weight is not None and (cuda.is_capturing(batch.weight.device) or _is_uneven(batch.weight))
+        has_zeros, uneven = (False, False) if batch.weight is None else _spread(batch.weight)
+        incomplete = has_zeros or not batch.complete
         weighted, has_mean = batch.weight is not None, batch.prior_mean is not None
-        return Request(
-            batch.init is not None, own_operator, has_mean, weighted, not batch.complete, needy, uneven, few_rows
-        )
+        return Request(batch.init is not None, own_operator, has_mean, weighted, incomplete, needy, uneven, few_rows)
 
     def plan(self, request: Request, solver: Solver | None = None) -> Plan:
         """The plan for the layer's own solver, or for another."""
@@ -212,13 +213,13 @@ class Planner:
         if request.init or self.settings.starts or isinstance(solver, AdamSolver):
             return 0 if request.init else self.settings.starts or 1, 0
         if searched is None:
-            count = _RACED_STARTS if dim < GUESS_FROM_DIM or anchors is not None else 1
+            count = _RACED_STARTS if dim < _GUESS_FROM_DIM or anchors is not None else 1
         elif anchors is not None:
             count = 1 + request.prior_mean
         elif dim < min(self.cells, MOST_PRECONDITIONED) and searched.reliability < _NEARLY_SINGULAR:
             return _THOROUGH_STARTS + request.prior_mean, 0
         else:
-            count = 1 + (dim < _SPARSE_FROM_DIM) + (dim >= GUESS_FROM_DIM) + request.prior_mean
+            count = 1 + (dim < _SPARSE_FROM_DIM) + (dim >= _GUESS_FROM_DIM) + request.prior_mean
         # Under a loss of the user's, x need not be in the predictions' units, so the mean latent races too.
         count += searched is not None and not isinstance(self._loss, CellLoss)
         return count, 0 if count == 1 else 3 if dim < _SPARSE_FROM_DIM else 1
@@ -234,11 +235,16 @@ class Planner:
         if searched is None:
             return Starts(count, None, self._spread_out(count)[at_mean:], at_mean)
         at_centre = count - at_mean > 1 and not isinstance(self._loss, CellLoss)
-        guess = bare and count - at_mean - at_centre > 1 and self.space.dim >= GUESS_FROM_DIM
+        guess = bare and count - at_mean - at_centre > 1 and self.space.dim >= _GUESS_FROM_DIM
         groups = count - at_mean - at_centre - guess
+        # With every cell to go by, the guess does the work of most anchors. With gaps, each anchor counts.
+        sparse = guess and request.weighted and not request.uneven and not cuda.is_gpu(self.space.device)
         nearest = NearestAnchors(
-            searched.complete_search(groups, guess) if guess or not request.weighted else None,
-            searched.weighted_search(groups) if request.weighted or request.incomplete else None,
+            searched.complete_search(groups, guess, _SOME_ANCHORS if guess else None)
+            if guess or not request.weighted
+            else None,
+            searched.weighted_search(groups) if request.incomplete or (request.weighted and not sparse) else None,
+            searched.weighted_search(groups, _FEW_ANCHORS) if sparse else None,
             searched.decode,
             gains,
             None if self._loss == L2() else _range(searched.typical_predictions),
@@ -299,7 +305,7 @@ class Planner:
         return self._survey_of(self.fused or self.autograd, self.cells)
 
     def _survey_of(self, backend: Fused | Autograd, cells: int) -> Survey:
-        products = backend.products if isinstance(backend, Fused) else None
+        products = backend.products if isinstance(backend, Fused) and backend.sites == 1 else None
         decode = partial(backend.predict, self.snapshot.problem)
         return Survey(decode, self.space, cells, products, self.snapshot.anchors, self.prior)
 
@@ -336,9 +342,14 @@ class Planner:
         )
 
 
-def _is_uneven(weight: Tensor) -> bool:
-    logs = weight.log().where(weight > 0, torch.nan)
-    return bool((weight.amax(1) > _UNEVEN * logs.nanmean(1).exp()).any())
+def _spread(weight: Tensor) -> tuple[bool, bool]:
+    """Whether any weight is zero, and whether a row's are very uneven. A CUDA graph must allow for both."""
+    if cuda.is_capturing(weight.device):
+        return True, True
+    logs = weight.log()
+    has_zeros = not math.isfinite(logs.sum().item())
+    usual = logs.where(weight > 0, torch.nan).nanmean(1) if has_zeros else logs.mean(1)
+    return has_zeros, bool((logs.amax(1) - usual > math.log(_UNEVEN)).any())
 
 
 def _range(sample: Tensor) -> tuple[Tensor, Tensor]:

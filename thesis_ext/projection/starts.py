@@ -17,6 +17,7 @@ class NearestAnchors(NamedTuple):
 
     complete: CompleteSearch | None
     weighted: WeightedSearch | None
+    sparse: WeightedSearch | None  # Among fewer anchors, for rows with weights but no gaps.
     decode: Decode
     gains: Tensor | None = None  # The searches are for predictions times these, the roots of the weights.
     limits: tuple[Tensor, Tensor] | None = None  # Targets are held within these, so that no outlier chooses the start.
@@ -26,17 +27,21 @@ class NearestAnchors(NamedTuple):
             return found
         targets = batch.targets if self.limits is None else batch.targets.clamp(*self.limits)
         targets = targets if self.gains is None else targets * self.gains
-        if batch.weight is not None and self.gains is None:
-            return self._for_weighted(targets, batch.weight)
-        if batch.complete:
-            return self._for_complete(targets)
-        hidden = targets.isnan().any(1)
+        weight = batch.weight if self.gains is None else None
+        if self.weighted is None:
+            return self._for_whole(targets, weight)
+        if weight is not None and self.sparse is None:
+            return self._for_weighted(self.weighted, targets, weight)
+        hidden = targets.isnan().any(1) if weight is None else ~batch.observed().all(1)
         if cuda.is_gpu(targets.device):  # Splitting the rows would make the host wait.
-            return self._for_weighted(targets, None).where(hidden[:, None, None], self._for_complete(targets))
+            masked = self._for_weighted(self.weighted, targets, weight)
+            return masked.where(hidden[:, None, None], self._for_whole(targets, weight))
         if hidden.all():
-            return self._for_weighted(targets, None)
-        starts = self._for_complete(targets)
-        starts[hidden] = self._for_weighted(targets[hidden], None)
+            return self._for_weighted(self.weighted, targets, weight)
+        starts = self._for_whole(targets, weight)
+        if hidden.any():
+            own = None if weight is None else weight.expand_as(targets)[hidden]
+            starts[hidden] = self._for_weighted(self.weighted, targets[hidden], own)
         return starts
 
     def _in_one_launch(self, batch: Batch) -> Tensor | None:
@@ -54,18 +59,19 @@ class NearestAnchors(NamedTuple):
             weight,
             limits,
             next(each for each in (complete, weighted) if each).search.groups,
-            complete and complete.search.in_kernels(),
-            weighted and weighted.search.in_kernels(weighted.centre),
+            complete.search.in_kernels() if complete else None,
+            weighted.search.in_kernels(weighted.centre) if weighted else None,
             guess.packed if guess else None,
         )
 
-    def _for_complete(self, targets: Tensor) -> Tensor:
+    def _for_whole(self, targets: Tensor, weight: Tensor | None) -> Tensor:
+        if self.sparse is not None:
+            return self._for_weighted(self.sparse, targets, weight)
         assert self.complete is not None
         return self.complete.with_guess(self.complete(targets), targets)
 
-    def _for_weighted(self, targets: Tensor, weight: Tensor | None) -> Tensor:
-        assert self.weighted is not None
-        starts = self.weighted(targets, weight)
+    def _for_weighted(self, search: WeightedSearch, targets: Tensor, weight: Tensor | None) -> Tensor:
+        starts = search(targets, weight)
         if self.complete is None or self.complete.guess is None:
             return starts
         # The linear guess needs every cell, so a near anchor lends those that are missing or hardly count.

@@ -55,11 +55,11 @@ class Survey:
         anchors: Tensor | None,
         prior: Tensor,
     ) -> None:
-        """`decode` gives `cells` predictions. `products` counts the multiply-adds of a fused decoder."""
+        """`decode` gives `cells` predictions. `products` counts the multiply-adds of a fused MLP."""
         self.decode, self.space, self.cells, self.products = decode, space, cells, products
         self.anchors, self.prior = anchors, prior
-        self._complete: dict[tuple[int, bool], CompleteSearch] = {}
-        self._weighted: dict[int, WeightedSearch] = {}
+        self._complete: dict[object, CompleteSearch] = {}
+        self._weighted: dict[object, WeightedSearch] = {}
 
     @cached_property
     def scale(self) -> Scale:
@@ -97,18 +97,17 @@ class Survey:
             lambda t: decode(t) * gains, self.space, self.cells, self.products, self.anchors, self.prior
         )
 
-    def complete_search(self, groups: int, guess: bool) -> CompleteSearch:
-        if (groups, guess) not in self._complete:
-            search = CompleteSearch(self.decode, self.candidates(groups), self.cells, groups, self.prior, guess)
-            self._complete[groups, guess] = search
-        return self._complete[groups, guess]
+    def complete_search(self, groups: int, guess: bool, most: int | None = None) -> CompleteSearch:
+        if (key := (groups, guess, most)) not in self._complete:
+            latents = self.candidates(groups)[: most and max(most, groups)]
+            self._complete[key] = CompleteSearch(self.decode, latents, self.cells, groups, self.prior, guess)
+        return self._complete[key]
 
-    def weighted_search(self, groups: int) -> WeightedSearch:
-        if groups not in self._weighted:
-            self._weighted[groups] = WeightedSearch(
-                self.decode, self.candidates(groups), self.cells, groups, self.prior
-            )
-        return self._weighted[groups]
+    def weighted_search(self, groups: int, most: int | None = None) -> WeightedSearch:
+        if (key := (groups, most)) not in self._weighted:
+            latents = self.candidates(groups)[: most and max(most, groups)]
+            self._weighted[key] = WeightedSearch(self.decode, latents, self.cells, groups, self.prior)
+        return self._weighted[key]
 
     def candidates(self, least: int) -> Tensor:
         """The anchors: those that were given, or else a sample of at least so many."""
