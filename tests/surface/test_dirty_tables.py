@@ -16,6 +16,7 @@ from thesis_ext._distributed import World
 from thesis_ext.io.model_file import load_model
 from thesis_ext.surface.anchors import stand_ins
 from thesis_ext.surface.scaling import Scaling, Summary, resolve_scale
+from thesis_ext.surface.validation import is_no_better
 
 NUMBERS = ["spend", "height", "weight", "visits", "member", "trace"]
 
@@ -143,10 +144,28 @@ def test_the_reported_errors_are_those_of_new_rows(fitted):
     assert errors.loc["height", "error"] == pytest.approx((fitted.impute(gappy)["height"] - table["height"]).std(), 0.5)
 
 
+@pytest.mark.parametrize("shape", [(400, 5), (250, 30)])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_fit_no_better_than_the_means_fails(seed):
+def test_a_fit_no_better_than_the_means_fails(seed, shape):
+    """Among many columns, some gain a little by chance."""
     with pytest.raises(ValueError, match="no better than the column means"):
-        SurfaceModel(hidden_sizes=(16,), epochs=1).fit(np.random.default_rng(seed).normal(size=(400, 5)))
+        SurfaceModel(3).fit(np.random.default_rng(seed).normal(size=shape))
+
+
+def test_with_fixed_epochs_such_a_fit_is_kept_with_the_same_message_as_a_warning():
+    x = np.random.default_rng(0).normal(size=(400, 5))
+    with pytest.raises(ValueError) as refused:
+        SurfaceModel(hidden_sizes=(16,)).fit(x)
+    with pytest.warns(UserWarning) as warned:
+        model = SurfaceModel(hidden_sizes=(16,), epochs=1).fit(x)
+    assert [(str(each.message), each.filename) for each in warned] == [(str(refused.value), __file__)]
+    assert np.isfinite(model.score_samples(x)).all()
+
+
+def test_a_gain_counts_by_the_cells_behind_it():
+    one_column, all_columns = np.array([[1, 1], [1, 1], [0.9, 1]]), np.tile([0.95, 1], (30, 1))
+    assert is_no_better(one_column, np.array([100, 100, 3])) and not is_no_better(one_column, np.full(3, 100))
+    assert not is_no_better(all_columns, np.full(30, 25))
 
 
 def test_a_saved_model_keeps_its_categories_and_errors(fitted, dirty, tmp_path):

@@ -170,9 +170,15 @@ def test_a_solver_gives_algorithm_2_as_printed():
         assert torch.equal((before - after).sign(), before.grad.sign())
 
 
-def test_a_decoder_that_cannot_reach_the_data_is_refused():
+def test_a_decoder_that_cannot_reach_the_data_is_refused_unless_the_epochs_were_fixed():
+    decoder = make_decoder((2, 8, 5), "tanh", True)
+    before = decoder[0].weight.clone()
     with pytest.raises(ValueError, match="reach the data's range"):
-        tx.fit_surface(make_decoder((2, 8, 5), "tanh", True), saddle(64) + 200, epochs=1)
+        tx.fit_surface(decoder, saddle(64) + 200, batch_size=64)
+    assert decoder[0].weight.equal(before)
+    with pytest.warns(UserWarning, match="reach the data's range"):
+        tx.fit_surface(decoder, saddle(64) + 200, epochs=1)
+    assert not decoder[0].weight.equal(before)
 
 
 @pytest.mark.parametrize(

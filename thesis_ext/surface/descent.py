@@ -1,6 +1,7 @@
 """The training loop: Adam under one cycle of the learning rate, with gradients averaged over the processes."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
@@ -18,6 +19,13 @@ _REMEMBERED_STEPS = 50
 def check_learning_rate(rate: object) -> None:
     if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < math.inf):
         raise ValueError(f"expected learning_rate to be a positive number, got {rate!r}")
+
+
+def reject_fit(message: str, epochs: int | None, stacklevel: int) -> None:
+    """Raise ValueError, or only warn if the user fixed `epochs`: a short run may be just what they want."""
+    if epochs is None:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 def descend(groups: list[dict[str, Any]], losses: Iterable[Tensor], steps: int, world: World, progress: bool) -> float:

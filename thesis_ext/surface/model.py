@@ -23,6 +23,7 @@ from thesis_ext.surface import storage
 from thesis_ext.surface.anchors import box_around, stand_ins
 from thesis_ext.surface.calibration import Calibration
 from thesis_ext.surface.categories import Categories, find_categories
+from thesis_ext.surface.descent import reject_fit
 from thesis_ext.surface.inference import ByPosterior, ByProjection
 from thesis_ext.surface.inputs import Input
 from thesis_ext.surface.likelihood import Normals, fit_mixture
@@ -30,8 +31,8 @@ from thesis_ext.surface.mixture import Mixture
 from thesis_ext.surface.network import make_decoder
 from thesis_ext.surface.rows import blocks, same_layout
 from thesis_ext.surface.scaling import Array, Scale, ScaledRows, Scaling, Summary, flat_float, resolve_scale
-from thesis_ext.surface.training import EPOCHS, fit_surface
-from thesis_ext.surface.validation import hidden_cell_errors, require_gain
+from thesis_ext.surface.training import fit_surface
+from thesis_ext.surface.validation import hidden_cell_errors, is_no_better
 
 _MOST_HIDDEN_UNITS, _MOST_WEIGHTS = 2**16, 2**29
 _MOST_HELD_OUT = 1000
@@ -134,7 +135,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         """Learn the surface.
 
         Raises `ValueError` for an infinity, an empty column, too few rows or columns, or a fit that is no better than
-        the columns' means.
+        the columns' means. If `epochs` is given, the last is only a warning.
         """
         fitted = type(self)(**self.get_params())  # A fit that fails or is interrupted leaves this model as it was.
         data = Input.of(X, {"missing": self.missing, "keep": self.keep, "numeric": self.numeric})
@@ -163,7 +164,12 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         rows, inference = flat_float(table[held_out]), self._inference()
         with torch.no_grad():
             self.hidden_errors_ = hidden_cell_errors(rows, partial(self._filled, inference), self.scaling_, rng)
-            require_gain(self.hidden_errors_, len(rows))
+            if is_no_better(self.hidden_errors_, (~np.isnan(rows)).sum(0)):
+                message = (
+                    f"the fit is no better than the column means on {len(rows):,} rows held out of training. "
+                    "Either the columns say nothing about each other, or the model needs more epochs"
+                )
+                reject_fit(message, self.epochs, stacklevel=3)
             self.distance_ = float(self._solve(self.scaling_.tamed(rows)).distance.nanmean().nan_to_num())
             varies = np.r_[self.scaling_.varies, np.zeros(len(self.categories_), bool)]
             self.calibration_ = Calibration.make(rows, varies, inference.measure, self.false_alarm_rate, rng)
@@ -177,12 +183,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         else:
             self.mixture_ = None
             self.layer_ = fit_surface(
-                decoder,
-                rows,
-                EPOCHS if self.epochs is None else self.epochs,
-                **schedule,
-                progress=self.progress,
-                distributed=self.distributed,
+                decoder, rows, self.epochs, **schedule, progress=self.progress, distributed=self.distributed
             )
             assert self.layer_.anchors is not None
             latents, self.layer_.anchors = self.layer_.anchors, stand_ins(self.layer_.anchors)

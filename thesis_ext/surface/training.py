@@ -13,11 +13,11 @@ from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
 from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver, Solver
 from thesis_ext.projection.anchors import MAX_ANCHORS
-from thesis_ext.surface.descent import check_learning_rate, descend
+from thesis_ext.surface.descent import check_learning_rate, descend, reject_fit
 from thesis_ext.surface.rows import Indexable, Rows
 from thesis_ext.surface.start import FirstLatents, affine_layers, rescale_weights, untouched_layers
 
-EPOCHS = 15
+_EPOCHS = 15
 _WARM_STEPS = QuasiNewtonSolver(tol=0.0, max_evaluations=3)
 _FRESH_STEPS = QuasiNewtonSolver(max_evaluations=20)
 _BATCHES_PER_PROJECTION = 6
@@ -33,7 +33,7 @@ _TRAINING_MODE = 0.7  # After this BatchNorm and Dropout act as in eval mode, wh
 def fit_surface(
     decoder: nn.Module,
     data: Indexable,
-    epochs: int = EPOCHS,
+    epochs: int | None = None,
     *,
     latent_shape: int | Sequence[int] | None = None,
     initialize: bool | None = None,
@@ -53,7 +53,8 @@ def fit_surface(
     Args:
         decoder: Any float32 or float64 module from (batch, *latent_shape) to (batch, *output_shape), on any device.
         data: (rows, *output_shape): a tensor or an array, which may be memory-mapped. NaN cells are left out.
-        epochs: Passes over the data. Unless `batch_size` is given, an epoch repeats small data up to eight times.
+        epochs: Passes over the data, by default 15. Unless `batch_size` is given, an epoch repeats small data up to
+            eight times.
         latent_shape: The shape of one latent. Inferred when the decoder begins with a Linear.
         initialize: True rescales every Linear and convolution to suit the data, and starts the latents from principal
             components. False trains on from the decoder's own weights and latents. None rescales only the layers that
@@ -70,7 +71,8 @@ def fit_surface(
 
     Raises:
         ValueError: If the data do not match the decoder's output or hold an infinity, or if training diverges or
-            ends farther from the data than their mean is. The decoder then has its old weights.
+            ends farther from the data than their mean is. The decoder then has its old weights. If `epochs` is
+            given, ending that far away is only a warning.
     """
     world = World.of(distributed)
     layer = ManifoldProjection(decoder, latent_shape, solver=solver, prior=prior, seed=seed)
@@ -81,9 +83,15 @@ def fit_surface(
     check_learning_rate(learning_rate)
     with torch.inference_mode(False), torch.no_grad(), _isolated(decoder, seed + world.rank) as training_flags:
         rows = _checked_rows(data, layer, world)
-        plan = Plan.make(world.gather(len(rows)), epochs, batch_size)
+        plan = Plan.make(world.gather(len(rows)), _EPOCHS if epochs is None else epochs, batch_size)
         trainer = Trainer(layer, rows, world, solver is None, initialize)
-        trainer.run(plan, learning_rate, training_flags, progress)
+        distance = trainer.run(plan, learning_rate, training_flags, progress)
+        if any(world.gather(distance**2 > 1.5 * trainer.components.variance > 0)):
+            message = (
+                "the surface is farther from the data than their mean is; check that the decoder's output can reach "
+                "the data's range and that there are enough epochs, or pass initialize=True"
+            )
+            reject_fit(message, epochs, stacklevel=2)
         return ManifoldProjection(
             decoder, layer.latent_shape, solver=solver, anchors=trainer.anchors(), prior=prior, seed=seed
         )
@@ -143,17 +151,13 @@ class Trainer:
         world.broadcast(self.parameters)
         self.spread = self.latents.std(0).clamp(min=1e-6) if self.trained else torch.ones_like(self.latents[0])
 
-    def run(self, plan: Plan, rate: float | None, training_flags: dict[nn.Module, bool], progress: bool) -> None:
+    def run(self, plan: Plan, rate: float | None, training_flags: dict[nn.Module, bool], progress: bool) -> float:
+        """Train, and return the mean distance of the last batches."""
         rate = rate or (1e-3 if self.trained else 5e-3)
         pairs = zip(self.parameters, self.rate_factors, strict=True)
         groups = [{"params": [parameter], "lr": rate * factor} for parameter, factor in pairs]
         _set_modes(training_flags)
-        distance = descend(groups, self._distances(plan), plan.steps, self.world, progress)
-        if any(self.world.gather(distance**2 > 1.5 * self.components.variance > 0)):
-            raise ValueError(
-                "the surface is farther from the data than their mean is; check that the decoder's output can reach "
-                "the data's range and that there are enough epochs, or pass initialize=True"
-            )
+        return descend(groups, self._distances(plan), plan.steps, self.world, progress)
 
     def anchors(self) -> Tensor | None:
         """The latents of all processes, as many as the layer can use; None if training did not start from them."""

@@ -7,7 +7,7 @@ import numpy as np
 from thesis_ext.surface.scaling import Array, Scaling
 
 _FOLDS = 5
-_FEWEST_ROWS = 20  # With fewer, chance decides which guess is the better.
+_FEWEST_ROWS, _FEWEST_CELLS = 20, 5  # With fewer, chance decides which guess is the better.
 _LEAST_GAIN = 0.02
 
 
@@ -33,10 +33,15 @@ def hidden_cell_errors(
     return np.where(numeric, np.sqrt(squares) * unit, squares).T
 
 
-def require_gain(errors: Array, rows: int) -> None:
-    """Raise ValueError unless some column is filled better than by its mean, or the `rows` are too few to tell."""
-    if rows >= _FEWEST_ROWS and not (errors[:, 0] < (1 - max(_LEAST_GAIN, 2 / rows)) * errors[:, 1]).any():
-        raise ValueError(
-            f"the fit is no better than the column means: in {rows:,} rows held out of training, it filled no column "
-            "more closely. Either the columns say nothing about each other, or the model needs more epochs"
-        )
+def is_no_better(errors: Array, counts: Array) -> bool:
+    """Whether neither any column nor their average beats its baseline by more than chance would.
+
+    `counts` are the cells that each column's errors come from. If all are few, there is no telling, and this is False.
+    """
+    judged = (counts >= _FEWEST_CELLS) & (errors[:, 1] > 0)
+    if counts.max() < _FEWEST_ROWS or not judged.any():
+        return False
+    gains, counts = 1 - errors[judged, 0] / errors[judged, 1], counts[judged]
+    # A guess that is unrelated to n cells gains χ² / 2n at most, and the best of k such guesses (1 + log k) / n.
+    best = (gains > np.maximum(_LEAST_GAIN, (1 + np.log(len(gains))) / counts)).any()
+    return not (best or gains.mean() > max(_LEAST_GAIN, 2 / counts.sum()))
