@@ -70,6 +70,16 @@ def test_scores_and_latents_are_added_to_the_table(folder, model):
     np.testing.assert_allclose(pd.read_csv("latents.csv")[["latent 1", "latent 2"]], model.transform(folder), atol=1e-6)
 
 
+def test_counts_are_filled_as_integers_and_categories_are_not_called_left_out(folder, sensors):
+    table = sensors(100, seed=0).drop(columns="time")
+    table["count"] = (10 * table["flow"]).round().astype("Int64").mask(table.index < 5)
+    table.to_csv("counts.csv", index=False)
+    for line in (f"fit counts.csv -o new {QUICK}", "project new counts.csv -o out.csv --write imputed"):
+        output = run(line)
+        assert re.search("left out +none", output) and "read as categories: 'site'" in output
+    assert pd.read_csv("out.csv")["count"].dtype == int
+
+
 def test_cells_that_are_not_answered_keep_their_text(folder):
     header = "flow,strain,pressure,clock,load,heat,Score,serial,fee"
     rows = ["0.50,0,1038,1000000000,,0.25,7,12345678901234567891,$3.30", "0.10,0,1020,1000000000,1986,0,-999,5,ask"]

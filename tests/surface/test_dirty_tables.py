@@ -107,6 +107,62 @@ def test_fills_are_possible_values_whatever_the_row(fitted, hidden, stretch, see
     assert set(fills["member"].dropna()) <= {0, 1} and set(filled["region"]) <= {"north", "south"}
 
 
+def related(rows=300):
+    """A cause, and a table of four columns that follow it."""
+    rng = np.random.default_rng(0)
+    cause = rng.normal(size=rows)
+    return cause, pd.DataFrame(cause[:, None] + 0.3 * rng.normal(size=(rows, 4)), columns=list("abcd"))
+
+
+def test_fills_keep_to_two_values_and_to_whole_numbers_despite_a_wild_fraction():
+    cause, table = related()
+    table = table.assign(sign=np.sign(cause), dose=2.5 * (cause > 0), count=(10 + 3 * cause).round(), fixed=3.0)
+    table.loc[0, "count"], table.loc[1, "fixed"] = 12345.6, 1e5
+    fills = SurfaceModel(keep="all").fit(table).impute(table[list("abcd")].reindex(columns=table.columns))
+    assert [set(fills[name]) for name in ("sign", "dose", "fixed")] == [{-1, 1}, {0, 2.5}, {3}]
+    assert (fills["count"] % 1 == 0).all()
+
+
+@pytest.mark.parametrize("kind", ["Int64", "UInt8", "polars"])
+def test_an_integer_column_stays_one(fitted, kind):
+    table = customers(20, seed=1)
+    table["visits"] = table["visits"].mask(table.index < 5).astype("Int64" if kind == "polars" else kind)
+    gappy = pl.from_pandas(table) if kind == "polars" else table
+    filled = fitted.impute(gappy)["visits"]
+    assert filled.dtype == gappy["visits"].dtype
+    assert filled.to_list() == fitted.impute(table.astype({"visits": float}))["visits"].tolist()
+
+
+def test_an_amount_s_fills_are_not_swamped_by_its_far_tail():
+    """Too many cells are in other units for any to count as wild, so the column is modelled as a logarithm."""
+    cause, table = related(500)
+    table["amount"] = (50 + 5 * cause) * np.where(table.index < 40, 500, 1)
+    fills = SurfaceModel().fit(table).impute(table.assign(amount=np.nan))["amount"]
+    assert fills.median() < 2 * table["amount"].mean()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_wild_cells_among_the_held_out_rows_do_not_raise_the_threshold(seed):
+    _, table = related()
+    for row in range(36):
+        table.iloc[row, row % 4] = 100 + 10 * row
+    assert (SurfaceModel(random_state=seed, keep="all").fit(table).predict(table[:36]) == -1).all()
+
+
+def test_a_long_table_may_have_more_causes_than_half_its_columns():
+    rng = np.random.default_rng(0)
+    causes = rng.normal(size=(1500, 5))
+    x = np.column_stack([causes, causes.sum(1)])
+    errors = SurfaceModel().fit(x).impute(np.where(np.arange(6) == 0, np.nan, x)) - x
+    assert errors[:, 0].std() < 0.1
+
+
+def test_a_cell_that_is_usual_for_its_column_but_not_for_its_row_is_odder_than_a_large_row(fitted):
+    row = {"spend": 1, "visits": 1, "member": 0, "trace": 5e-7, "region": "south", "tall": True}
+    large, mismatched = fitted.score_samples(pd.DataFrame([row | {"height": 186, "weight": w} for w in (90, 70)]))
+    assert mismatched < fitted.offset_ < large
+
+
 @pytest.mark.parametrize("kind", ["str", "object", "category", "polars"])
 def test_categories_are_filled_in_the_column_s_type(fitted, kind):
     table = customers(200, seed=1)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from scipy.special import logsumexp, softmax
-from scipy.stats import multivariate_t
+from scipy.stats import multivariate_t, t
 
 from thesis_ext.surface.mixture import DEGREES_OF_FREEDOM, Mixture
 
@@ -41,6 +41,19 @@ def test_densities_fills_and_leaving_a_cell_out(dim, hidden, seed):
         np.testing.assert_allclose(posterior.log_densities[:, index], densities, atol=1e-8)
         np.testing.assert_allclose(mixture.mean(posterior)[index][gaps], (softmax(densities) @ means)[gaps], atol=1e-8)
         assert without[index, 4] == pytest.approx(logsumexp(dense(mixture, np.r_[row[:4], np.nan])[0]))
+
+
+def test_misfit_is_the_likelihood_ratio_of_one_unrelated_cell():
+    mixture, x = problem(2)
+    x[0, 1] = np.nan
+    misfits = mixture.misfit(torch.tensor(x), mixture.posterior(torch.tensor(x)))
+    for row, misfit in zip(x, misfits, strict=True):
+        apart = [
+            logsumexp(dense(mixture, np.where(np.arange(5) == cell, np.nan, row))[0]) + t(4).logpdf(row[cell])
+            for cell in np.flatnonzero(~np.isnan(row))
+        ]
+        expected = logsumexp(apart, b=1 / len(apart)) - t(4).logpdf(0) - logsumexp(dense(mixture, row)[0])
+        assert misfit == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("gaps", [False, True])

@@ -1,5 +1,6 @@
 """`SurfaceModel` on tables and images."""
 
+import weakref
 from decimal import Decimal
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from sklearn.impute import KNNImputer
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 
-from thesis_ext import SurfaceModel
+from thesis_ext import ManifoldProjection, SurfaceModel
 from thesis_ext._distributed import World
 from thesis_ext.io.model_file import load_model, save_model
 from thesis_ext.surface.scaling import Summary
@@ -157,7 +158,7 @@ def test_rows_that_cannot_be_judged_are_flagged(model, sensors):
 def test_a_constant_column_stays_constant_and_a_change_in_it_is_flagged(sensors):
     table = sensors(300, seed=0).assign(volts=0.1 + 0.2, spare=0)
     model = SurfaceModel(**QUICK).fit(table)
-    assert model.latent_dim_ == 3
+    assert SurfaceModel(**QUICK).fit(table[["flow", "heat", "load", "volts", "spare"]]).latent_dim_ == 2
     assert (model.project(table)["volts"] == 0.1 + 0.2).all()
     report = model.explain(table[:10].assign(volts=0.31))
     assert report["flagged"].all() and (report["column"] == "volts").all()
@@ -175,6 +176,20 @@ def test_byte_images_are_answered_in_their_own_shape_and_units():
     assert model.inverse_transform(model.transform(images)).shape == images.shape
     with pytest.raises(ValueError, match=r"shape \(8, 8\)"):
         model.project(images.reshape(400, 4, 16))
+
+
+def test_a_fill_of_images_holds_one_member_s_anchors_at_a_time(monkeypatch):
+    images = load_digits().images[:100] / 16
+    model, members, alive = SurfaceModel(**QUICK).fit(images), weakref.WeakSet(), []
+
+    def member(*args, **options):
+        alive.append(len(members))
+        members.add(layer := ManifoldProjection(*args, **options))
+        return layer
+
+    monkeypatch.setattr("thesis_ext.surface.inference.ManifoldProjection", member)
+    model.impute(np.where(np.eye(8), np.nan, images))
+    assert len(alive) > 8 and max(alive) == 0
 
 
 def test_in_a_pipeline_on_a_table_with_gaps_and_text(sensors):

@@ -39,7 +39,7 @@ def fit(
     data: Data,
     out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.")],
     latent_dim: Annotated[
-        int | None, typer.Option(min=1, help="The surface's dimension.", show_default="half the columns, at most 16")
+        int | None, typer.Option(min=1, help="The surface's dimension.", show_default="by the data's size, at most 16")
     ] = None,
     hidden_sizes: Annotated[
         str | None,

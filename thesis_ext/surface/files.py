@@ -6,7 +6,7 @@ import tokenize
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -17,10 +17,11 @@ import pandas as pd
 from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.io.atomic import atomic_path
+from thesis_ext.io.columns import listing
 from thesis_ext.io.csv_writer import write_csv
 from thesis_ext.io.options import as_fitted
 from thesis_ext.io.table import read_cells_and_numbers
-from thesis_ext.surface.categories import label_columns, position_of
+from thesis_ext.surface.categories import find_categories, label_columns, position_of
 from thesis_ext.surface.inputs import Input
 from thesis_ext.surface.model import SurfaceModel
 from thesis_ext.surface.rows import blocks
@@ -88,7 +89,11 @@ def _read_table(path: Path, reading: Any, model: SurfaceModel | None) -> Source:
     else:
         labels = [cells.columns[at] for name in model.categories_ if (at := position_of(cells, name)) is not None]
     rows = pd.concat([numbers, cells[labels].astype("category")], axis=1)
-    return Source(rows, str(report), Sheet(cells, numbers, report))
+    used = list(find_categories(rows, report)) if model is None else labels
+    account = replace(report, left_out={name: why for name, why in report.left_out.items() if name not in used})
+    if used:
+        account.notes = [*report.notes, f"read as categories: {listing(used)}"]
+    return Source(rows, str(account), Sheet(cells, numbers, report))
 
 
 def wants_table(out: Path, source: Source) -> bool:

@@ -4,8 +4,8 @@ Both take rows in the data's units, with any level numbers last.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,12 +15,12 @@ from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver
 from thesis_ext.surface.mixture import Mixture
 from thesis_ext.surface.scaling import Array, Scaling, flat_float
 
-_MEMBERS = 8
 _SHORT_SOLVE = QuasiNewtonSolver(max_evaluations=6)
 _BLOCK_VALUES = 2**20  # In one of the posterior's arrays, which then stays in the cache.
 _FARTHEST = 1e4  # In scaled units. The square of a farther cell would swamp the others' digits.
-# What a row's mean squared deviation adds to its surprise, in nats. Past the second figure it grows as a logarithm.
-_EXTREMES_WEIGHT, _EXTREMES_KNEE = 6, 100
+_BLUR = 2.0  # The deviation of the noise through which a row's distance from the others is judged, in scaled units.
+_FINE_WEIGHT = 0.2  # Of the evidence that needs no blur, which varies far more among normal rows.
+_USUAL_SURPRISE = 1.25  # In nats for a cell. Few rows on the surface pass it.
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class ByProjection:
 
     layer: ManifoldProjection
     scaling: Scaling
+    members: int  # The number of projections behind a fill.
 
     def estimates(self, x: Array) -> Array:
         """Scaled rows: the mean of several short projections, each started from its own share of the anchors.
@@ -36,8 +37,16 @@ class ByProjection:
         The nearest point alone is a poor guess where the observed cells leave the latent undecided: it moves far for a
         slightly closer fit. A short solve settles what they do decide, and leaves the rest as similar rows had it.
         """
-        scaled = self._scaled(x)
-        return torch.stack([member(scaled) for member in self._members]).mean(0).cpu().numpy()
+        assert self.layer.anchors is not None
+        scaled, shares = self._scaled(x), self.layer.anchors.chunk(self.members)
+        # One member at a time: each holds its anchors decoded, which for images is tens of megabytes.
+        member = partial(
+            ManifoldProjection, self.layer.decoder, solver=_SHORT_SOLVE, starts=1, bounds=self.layer.bounds
+        )
+        total = torch.zeros_like(scaled)
+        for share in shares:
+            total += member(anchors=share)(scaled)
+        return (total / len(shares)).cpu().numpy()
 
     def measure(self, x: Array) -> tuple[Array, Array]:
         """The root mean square residual over the spare cells, those beyond the latent's dimension, and their number."""
@@ -53,16 +62,6 @@ class ByProjection:
     def _scaled(self, x: Array) -> Tensor:
         return torch.from_numpy(self.scaling.forward(x)).to(next(self.layer.parameters()).device)
 
-    @cached_property
-    def _members(self) -> list[ManifoldProjection]:
-        assert self.layer.anchors is not None
-        return [
-            ManifoldProjection(
-                self.layer.decoder, solver=_SHORT_SOLVE, anchors=share, starts=1, bounds=self.layer.bounds
-            )
-            for share in self.layer.anchors.chunk(_MEMBERS)
-        ]
-
 
 class ByPosterior:
     """For tables. It works in float64 and answers in float32, so that the batch does not show in a row's digits."""
@@ -76,13 +75,16 @@ class ByPosterior:
         mixture, scaling = self.mixture, self.scaling
         amounts = torch.from_numpy(np.flatnonzero(scaling.knee))
         unit = mixture.centres.new_tensor(scaling.unit)[amounts]
+        highest = mixture.centres.new_tensor(scaling.standardised(scaling.high))[amounts]
 
         def estimate(x: Tensor) -> Tensor:
             posterior = mixture.posterior(x)
             estimates = mixture.mean(posterior)
             if len(amounts):  # These are logarithms, and a log-normal's mean is exp(mean + variance / 2).
                 means, variances = mixture.predictions(posterior, amounts)
-                logs = unit * (means + unit * (variances + mixture.deviations[:, None, amounts].square()) / 2)
+                # Far from the data a patch's variance is a guess, and its exponential would swamp all the others.
+                variances = (variances + mixture.deviations[:, None, amounts].square()).clamp(max=1)
+                logs = unit * (means + unit * variances / 2).clamp(max=highest)
                 estimates[:, amounts] = (logs + posterior.log_densities.log_softmax(0)[..., None]).logsumexp(0) / unit
             return estimates
 
@@ -91,23 +93,22 @@ class ByPosterior:
     def measure(self, x: Array) -> tuple[Array, Array]:
         """Each row's surprise in nats for a cell, made positive by a softplus, and how many numbers it has.
 
-        Two things add to the surprise: cells that disagree with each other, and cells that are far from their columns'
-        means. The second catches odd rows that agree among themselves, which a fit to dirty data will have learnt.
+        Three things add to it: one cell that the others contradict, many cells that are off the surface together, and
+        distance from where rows usually lie. The last is judged through a blur, and catches odd rows that agree among
+        themselves, which a fit to dirty data will have learnt.
         """
+        blurred = replace(self.mixture, deviations=(self.mixture.deviations.square() + _BLUR**2).sqrt())
 
-        def disagreement(x: Tensor) -> Tensor:
+        def surprise(x: Tensor) -> Tensor:
             posterior = self.mixture.posterior(x)
-            # Less what is usual for these columns, whichever they are.
-            return -posterior.log_densities.logsumexp(0) - posterior.log_determinants.mean(0) / 2
+            off_surface = (posterior.surprise - _USUAL_SURPRISE * posterior.counts).clamp(min=0)
+            return blurred.posterior(x).surprise + _FINE_WEIGHT * (self.mixture.misfit(x, posterior) + off_surface)
 
         values, scaling = flat_float(x), self.scaling
         counts = (~np.isnan(values[:, : scaling.width]) & scaling.varies).sum(1)
-        with np.errstate(over="ignore", invalid="ignore"):
-            squares = np.nansum(np.square((values[:, : scaling.width] - scaling.mean) / scaling.spread), 1)
-            extremeness = _EXTREMES_KNEE * np.log1p(_EXTREMES_WEIGHT * squares / counts.clip(1) / _EXTREMES_KNEE)
-            surprise = self._by_block(disagreement, values) + np.log(len(self.mixture.centres)) + extremeness
-            surprise = np.where(np.isinf(values).any(1) | (counts == 0), np.nan, surprise / counts.clip(1))
-            return np.logaddexp(0, surprise), counts
+        surprises = self._by_block(surprise, values, len(scaling.owners)) / counts.clip(1)
+        judged = (counts > 0) & ~np.isinf(values).any(1)
+        return np.where(judged, np.logaddexp(0, surprises, where=judged, out=np.zeros(len(x))), np.nan), counts
 
     def suspects(self, x: Array) -> Array:
         """The column without which the row is likeliest."""

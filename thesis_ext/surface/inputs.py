@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,7 +136,16 @@ class Input:
 
 
 def _filled(column: "pd.Series[Any]", values: Array, gaps: Array) -> Any:
-    """Floats keep their type. Other cells become floats unless that would round them, as it does a `Decimal`."""
+    """Floats keep their type, as do integers that can hold the fills.
+
+    Other cells become floats unless that would round them, as it does a `Decimal`.
+    """
+    if column.dtype.kind in "iu":
+        with suppress(TypeError, ValueError, OverflowError):
+            integers = column.array.copy()
+            integers[gaps] = fills = pd.array(values[gaps], dtype=column.dtype)
+            if (fills == values[gaps]).all():
+                return integers
     if column.dtype.kind == "f":
         return pd.Series(values).astype(column.dtype).array
     if pd.api.types.infer_dtype(column) not in NUMBER_TYPES:

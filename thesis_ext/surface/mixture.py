@@ -1,5 +1,6 @@
 """The distribution of rows round a surface: an even mixture of heavy-tailed factor analysers, one for each patch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ class Posterior(NamedTuple):
     def log_densities(self) -> Tensor:
         """Student's, up to a constant that depends on the count alone."""
         return _log_student(self.squares, self.log_determinants, self.counts)
+
+    @property
+    def surprise(self) -> Tensor:
+        """(rows,): minus the log density, less what is usual for the observed columns, whichever they are."""
+        return math.log(len(self.squares)) - self.log_densities.logsumexp(0) - self.log_determinants.mean(0) / 2
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,14 @@ class Mixture:
         log_determinants = posterior.log_determinants[..., None] - (noise.square() / left).log()
         densities = _log_student(squares, log_determinants, posterior.counts[:, None] - 1).logsumexp(0)
         return densities.masked_fill(x.isnan(), -torch.inf)
+
+    def misfit(self, x: Tensor, posterior: Posterior) -> Tensor:
+        """(rows,): the log of how much likelier the row is if some one cell has nothing to do with the others.
+
+        Such a cell is taken to be Student's, with four degrees of freedom, as a standardised column roughly is.
+        """
+        apart = self.log_densities_without_each(x, posterior) - 2.5 * (x.nan_to_num().square() / 4).log1p()
+        return apart.logsumexp(1) - posterior.counts.to(x).log() - posterior.log_densities.logsumexp(0)
 
 
 def _log_student(squares: Tensor, log_determinants: Tensor, counts: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ from thesis_ext.surface.validation import hidden_cell_errors, is_no_better
 _MOST_HIDDEN_UNITS, _MOST_WEIGHTS = 2**16, 2**29
 _MOST_HELD_OUT = 1000
 _TABLE_ANCHORS = 1024
+_MEMBERS = 16  # Projections behind the fill of an image.
 _TABLE_LOSS = Huber(0.5)
 _PATCH_ERROR = 0.1  # The noise is measured from flat patches, from which the surface curves away by up to about this.
 
@@ -53,8 +54,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     is filled and judged by it. Images are fitted by `fit_surface`, and are filled and judged by projection.
 
     Args:
-        latent_dim: The surface's dimension, below the number of columns. By default half of them, at most 10 for
-            images, and for a table at most 16 and √rows / 2.
+        latent_dim: The surface's dimension, below the number of columns. By default half of them, at most 10, for
+            images. A table gets half of them or 2 log₁₀ rows, whichever is more, and at most 16 and √rows / 2.
         hidden_sizes: The widths of the decoder's hidden layers. By default (128, 128), or (300, 700) for images.
         epochs: See `fit_surface`, as for `batch_size`, `learning_rate`, `progress` and `distributed`. By default 15
             for images; a table gets up to 4 √cells steps, of 128 to 256 rows at a peak rate of 0.015.
@@ -93,6 +94,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     categories_: Categories
     mixture_: Mixture | None
     hidden_errors_: Array | None
+    _members: int
 
     def __init__(
         self,
@@ -161,7 +163,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         held_out, kept = map(np.sort, np.split(order, [min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]))
         self._train(self._decoder(seed).to(device), ScaledRows(table, kept, self.scaling_), seed, world)
 
-        rows, inference = flat_float(table[held_out]), self._inference()
+        # One wild cell among a few held-out rows would set a threshold that the other wild cells pass.
+        rows, inference = self.scaling_.tamed(table[held_out]), self._inference()
         with torch.no_grad():
             self.hidden_errors_ = hidden_cell_errors(rows, partial(self._filled, inference), self.scaling_, rng)
             if is_no_better(self.hidden_errors_, (~np.isnan(rows)).sum(0)):
@@ -170,7 +173,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
                     "Either the columns say nothing about each other, or the model needs more epochs"
                 )
                 reject_fit(message, self.epochs, stacklevel=3)
-            self.distance_ = float(self._solve(self.scaling_.tamed(rows)).distance.nanmean().nan_to_num())
+            self.distance_ = float(self._solve(rows).distance.nanmean().nan_to_num())
             varies = np.r_[self.scaling_.varies, np.zeros(len(self.categories_), bool)]
             self.calibration_ = Calibration.make(rows, varies, inference.measure, self.false_alarm_rate, rng)
 
@@ -200,8 +203,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         varying = int(summary.varies.sum() + summary.varies.any() * len(self.categories_))
         if varying < 2:
             raise ValueError(f"expected at least 2 columns that vary, got {varying} of n_features={data.width}")
-        most = min(16, math.ceil(math.sqrt(len(data.values)) / 2)) if self._is_table else 10
-        dim = min(most, varying // 2) if self.latent_dim is None else self.latent_dim  # The other half judge a row.
+        dim = _default_dim(len(data.values), varying, self._is_table) if self.latent_dim is None else self.latent_dim
         self.latent_dim_ = whole_number(f"latent_dim, with {varying:,} columns that vary,", dim, 1, varying - 1)
         bounded = self.scale_ == "range" or (self.scale_ == "none" and summary.within_unit_range)
         self.output_ = ("sigmoid" if bounded else "linear") if self.output == "auto" else self.output
@@ -212,6 +214,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
                 "output='sigmoid' reaches only [0, 1], and the scaled data do not lie there; use scale='range'"
             )
         self.row_shape_, self.columns_, self.activation_ = data.values.shape[1:], data.names, self.activation
+        self._members = _MEMBERS
 
     def _decoder(self, seed: int) -> torch.nn.Sequential:
         given = ((128, 128) if self._is_table else (300, 700)) if self.hidden_sizes is None else self.hidden_sizes
@@ -358,7 +361,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     def _inference(self) -> ByPosterior | ByProjection:
         if self.mixture_ is None:
-            return ByProjection(self.layer_, self.scaling_)
+            return ByProjection(self.layer_, self.scaling_, self._members)
         return ByPosterior(self.mixture_, self.scaling_, next(self.layer_.parameters()).device)
 
     def _filled(self, inference: ByPosterior | ByProjection, x: Array) -> Array:
@@ -381,6 +384,13 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     def _points(self, x: Array) -> Array:
         return self.scaling_.inverse(_array(self._solve(x).points))
+
+
+def _default_dim(rows: int, columns: int, is_table: bool) -> int:
+    """A table's prior shrinks the axes that it does not need, so it gets as many as its rows can teach."""
+    if not is_table:
+        return min(10, columns // 2)  # The other half judge a row.
+    return min(16, math.ceil(math.sqrt(rows) / 2), columns - 1, max(columns // 2, int(2 * math.log10(rows))))
 
 
 def _array(tensor: torch.Tensor) -> Array:

@@ -98,8 +98,9 @@ class Scaling:
     unit: Array
     knee: Array  # 0 where there is no logarithm.
     varies: Array  # False for a column that was constant.
+    # Of the cells that are not wild, in the data's units.
     whole: Array
-    # In the data's units, and of the cells that are not wild.
+    binary: Array  # Whether all are `low` or `high`.
     mean: Array
     spread: Array
     low: Array
@@ -113,6 +114,7 @@ class Scaling:
         width = len(summary.mean)
         offset, unit, knee = np.zeros(width), np.ones(width), np.zeros(width)
         mean, spread, low, high = (each.copy() for each in (summary.mean, summary.spread, summary.low, summary.high))
+        whole, binary = summary.whole.copy(), np.zeros(width, bool)
         fences = np.outer([-NO_LIMIT, NO_LIMIT], unit)
         if scale == "range":
             offset += low.min()
@@ -130,9 +132,12 @@ class Scaling:
                 tame = cells[(cells >= first) & (cells <= last)]
                 mean[column], spread[column] = _moments(tame)
                 offset[column], unit[column] = _moments(_compressed(tame, knee[column]))
+                if low[column] < first or high[column] > last:
+                    whole[column] = (tame == tame.round()).all()
                 low[column] = low[column] if low[column] >= first else tame.min()
                 high[column] = high[column] if high[column] <= last else tame.max()
-        return cls(offset, unit, knee, summary.varies, summary.whole, mean, spread, low, high, fences, levels)
+                binary[column] = np.isin(tame, [low[column], high[column]]).all()
+        return cls(offset, unit, knee, summary.varies, whole, binary, mean, spread, low, high, fences, levels)
 
     @property
     def width(self) -> int:
@@ -156,11 +161,15 @@ class Scaling:
         numbers[(numbers < self.fences[0]) | (numbers > self.fences[1])] = np.nan
         return values
 
+    def standardised(self, numbers: Array) -> Array:
+        """The numeric columns in the surface's units."""
+        return (_compressed(numbers, self.knee) - self.offset) / self.unit
+
     def forward(self, x: Array) -> Array:
         """Flat float32 rows in the surface's units."""
         values = flat_float(x)
         with np.errstate(over="ignore"):  # A row that becomes infinite is flagged.
-            parts = [(_compressed(values[:, : self.width], self.knee) - self.offset) / self.unit]
+            parts = [self.standardised(values[:, : self.width])]
             for numbers, count in zip(values[:, self.width :].T[..., None], self.levels, strict=True):
                 indicators = _INDICATOR * ((numbers == np.arange(count)) - 1 / count)
                 parts.append(np.where(np.isnan(numbers), np.nan, indicators))
@@ -173,11 +182,15 @@ class Scaling:
 
     def possible(self, points: Array) -> Array:
         """Like `inverse`, but with values that each column has been seen to allow, and with the likeliest levels."""
-        values = self.inverse(points)
-        values = np.where(np.isnan(values), self.mean, values).clip(self.low, self.high)
-        owners = self.owners
+        values, owners = self.inverse(points), self.owners
         levels = [points[:, owners == self.width + index].argmax(1) for index in range(len(self.levels))]
-        return np.column_stack([np.where(self.whole, values.round() + 0.0, values), *levels])
+        return np.column_stack([self.allowed(np.where(np.isnan(values), self.mean, values)), *levels])
+
+    def allowed(self, values: Array) -> Array:
+        """The nearest numbers, in the data's units, that each numeric column has been seen to allow."""
+        values = values.clip(self.low, self.high)
+        ends = np.where(values > self.low / 2 + self.high / 2, self.high, self.low)
+        return np.where(self.binary, ends, np.where(self.whole, values.round() + 0.0, values))
 
 
 def _compressed(values: Array, knee: Any) -> Array:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound="SurfaceModel")
 _KIND = "surface model"
+_MEMBERS_OF_FORMAT_1 = 8
 _RESOLVED = ("latent_dim_", "activation_", "scale_", "output_", "distance_")
 
 
@@ -44,6 +45,7 @@ def save(model: "SurfaceModel", path: StrPath) -> None:
         "columns": model.columns_,
         "markers": model.markers_,
         "categories": list(model.categories_.items()),
+        "members": model._members,
         "errors": as_saved(model.hidden_errors_),
         "huber": model.layer_.loss.delta if isinstance(model.layer_.loss, Huber) else None,
         "layer": {"seed": model.layer_.seed, "prior": model.layer_.prior, "bounds": model.layer_.bounds},
@@ -69,6 +71,7 @@ def _rebuild(cls: type[Model], tensors: dict[str, Tensor], settings: dict[str, A
     model.markers_ = settings["markers"] if "markers" in settings else _markers_of_format_1(settings.get("gap_rules"))
     model.categories_ = dict(settings.get("categories", []))
     model.hidden_errors_ = None if settings.get("errors") is None else np.array(settings["errors"], np.float64)
+    model._members = whole_number("members", settings.get("members", _MEMBERS_OF_FORMAT_1), 1)
     model.mixture_ = Mixture(**part("mixture.")) if part("mixture.") else None
     levels = tuple(map(len, model.categories_.values()))
     scaling = {name: tensor.numpy() for name, tensor in part("scaling.").items()}
@@ -100,7 +103,7 @@ def _markers_of_format_1(rules: dict[str, Any] | None) -> dict[str, list[Any]]:
 def _scaling_of_format_1(offset: Array, unit: Array, mean: Array, varies: Array) -> Scaling:
     """It has no logarithms, wild cells or categories, and allows any fill."""
     zeros, fences = np.zeros_like(unit), np.outer([-NO_LIMIT, NO_LIMIT], np.ones_like(unit))
-    return Scaling(offset, unit, zeros, varies, zeros > 0, mean, unit, fences[0], fences[1], fences)
+    return Scaling(offset, unit, zeros, varies, zeros > 0, zeros > 0, mean, unit, fences[0], fences[1], fences)
 
 
 def _try_out(model: "SurfaceModel") -> None:

@@ -30,7 +30,16 @@ class Sheet:
             text = as_text(table[name])
             plain = text.where(text.str.fullmatch(_PLAIN_NUMBER), "nan").to_numpy(object).astype(float)
             same = plain == values.to_numpy()
-            table[name] = np.where(same, text.to_numpy(object), values.to_numpy(object)) if same.any() else values
+            if not same.any():
+                table[name] = values
+                continue
+            cells = np.where(same, text.to_numpy(object), values.to_numpy(object))
+            if (
+                not text[same].str.contains(".", regex=False).any()
+            ):  # Among counts, 12.0 would change the column's type.
+                whole = ~same & np.isnan(plain) & (values % 1 == 0).to_numpy() & (values.abs() < 2**53).to_numpy()
+                cells[whole] = [str(int(value)) for value in values[whole]]
+            table[name] = cells
         return table
 
     def with_added(self, answers: pd.DataFrame) -> pd.DataFrame:

@@ -12,18 +12,17 @@ _LEAST_GAIN = 0.02
 
 
 def hidden_cell_errors(
-    rows: Array, fill: Callable[[Array], Array], scaling: Scaling, rng: np.random.Generator
+    truth: Array, fill: Callable[[Array], Array], scaling: Scaling, rng: np.random.Generator
 ) -> Array:
     """(columns, 2): the error of `fill`, and of the column's mean or commonest level, with each cell hidden once.
 
-    It is the root mean square for a numeric column, and the share of wrong levels for a categorical one. Wild cells do
-    not count, and a column with no other cells in `rows` gets NaN.
+    It is the root mean square for a numeric column, and the share of wrong levels for a categorical one. A column with
+    no cells in `truth` gets NaN.
     """
-    truth = scaling.tamed(rows)
     folds, fills = rng.random(truth.shape).argsort(1) % _FOLDS, np.empty_like(truth)
     for fold in np.unique(folds):
         np.copyto(fills, fill(np.where(folds == fold, np.nan, truth)), where=folds == fold)
-    means = np.where(scaling.whole, scaling.mean.round(), scaling.mean)
+    means = scaling.allowed(scaling.mean)
     guesses = np.stack([fills, np.broadcast_to(np.r_[means, np.zeros(len(scaling.levels))], truth.shape)])
     numeric = np.arange(truth.shape[1]) < scaling.width
     unit = np.r_[np.where(scaling.spread > 0, scaling.spread, 1), np.ones(len(scaling.levels))]
