@@ -13,7 +13,7 @@ from sklearn.preprocessing import scale
 
 GAP_TABLES = ("penguins", "titanic", "diamonds", "mpg", "planets", "sonar", "glass")
 ODD_TABLES = ("penguins", "diamonds", "mpg", "mammography", "breast-cancer-wisconsin", "ionosphere", "new-thyroid")
-#: No setting was chosen by its results on these.
+#: No setting of the fit or the fills was chosen by its results on these.
 UNTUNED_TABLES = ("wine", "iris", "diabetes", "breast_cancer")
 _ODD_CLASSES = {  # The normal class, and the share of the others.
     "mammography": ("'-1'", 0.05),

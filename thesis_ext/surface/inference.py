@@ -124,4 +124,11 @@ class ByPosterior:
         patches, dim, _ = self.mixture.tangents.shape
         scaled = torch.from_numpy(self.scaling.forward(x)).to(self.mixture.centres).clamp(-_FARTHEST, _FARTHEST)
         rows = max(32, _BLOCK_VALUES // (patches * max(cells, (dim + 1) ** 2)))
-        return torch.cat([function(block) for block in scaled.split(rows)]).float().cpu().numpy()
+        # Small answers, kept one by one between the large temporaries, would fragment the heap badly.
+        answers = np.empty(0, np.float32)
+        for first in range(0, len(scaled), rows):
+            part = function(scaled[first : first + rows]).cpu().numpy()
+            if first == 0:
+                answers = np.empty((len(scaled), *part.shape[1:]), np.float32)
+            answers[first : first + rows] = part
+        return answers
