@@ -142,8 +142,8 @@ def _filled(column: "pd.Series[Any]", values: Array, gaps: Array) -> Any:
     """
     if column.dtype.kind in "iu":
         with suppress(TypeError, ValueError, OverflowError):
-            integers = column.array.copy()
-            integers[gaps] = fills = pd.array(values[gaps], dtype=column.dtype)
+            integers, fills = column.array.copy(), pd.Series(values[gaps]).astype(column.dtype)
+            integers[gaps] = fills.array
             if (fills == values[gaps]).all():
                 return integers
     if column.dtype.kind == "f":
