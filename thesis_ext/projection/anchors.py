@@ -33,8 +33,9 @@ class LinearMap:
     """Linear layers, packed for `kernel` where it can run, so that a row's result does not depend on its batch."""
 
     def __init__(self, layers: list[Dense], kernel: Kernel = "decode") -> None:
-        self.layers, program = layers, chain(layers)
+        program = chain(layers)
         self.packed = pack(program, backward=False) if obstacle(kernel, program) is None else None
+        self.layers = [] if self.packed else layers
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self.packed is not None:
@@ -49,10 +50,10 @@ class AnchorSearch:
 
     def __init__(self, latents: Tensor, layers: list[Dense], groups: int, prior: Tensor) -> None:
         weight, bias = layers[-1].weight, layers[-1].bias + (prior * latents.square()).sum(1).float()
-        usable = bias.isfinite() & weight.isfinite().all(1)
+        usable = bias.isfinite() & weight.sum(1).isfinite()
         # Anchors are repeated to fill the last group.
         order = torch.arange(-(-len(latents) // groups) * groups, device=latents.device) % len(latents)
-        scores = Dense(weight.where(usable[:, None], 0.0)[order], bias.where(usable, torch.inf)[order])
+        scores = Dense(weight[order].masked_fill_(~usable[order, None], 0.0), bias.where(usable, torch.inf)[order])
         self.latents, self.groups = latents[order], groups
         self.scores = LinearMap([*layers[:-1], scores], "nearest")
 
@@ -109,12 +110,12 @@ class WeightedSearch:
 
     def __init__(self, decode: Decode, latents: Tensor, outputs: int, starts: int, prior: Tensor) -> None:
         latents = latents[: max(64, 2 * _BLOCK_CELLS // outputs)]
-        points = torch.cat(list(_decoded_blocks(decode, latents, outputs)))
-        self.centre = _centre(points)
-        points -= self.centre
+        table = torch.cat(list(_decoded_blocks(decode, latents, outputs))).repeat(1, 2)
+        self.centre = _centre(table[:, :outputs])
         # Σ w·(x − a)² less Σ w·x² is linear in (w·x, w).
-        scores = Dense(torch.cat([-2 * points, points.square()], dim=1), points.new_zeros(len(points)))
-        self.search = AnchorSearch(latents, [scores], starts, prior)
+        table[:, :outputs].sub_(self.centre).mul_(-2)
+        table[:, outputs:].sub_(self.centre).square_()
+        self.search = AnchorSearch(latents, [Dense(table, table.new_zeros(len(table)))], starts, prior)
 
     def __call__(self, targets: Tensor, weight: Tensor | None) -> Tensor:
         weights = (~targets.isnan()).float() if weight is None else weight.float().masked_fill(targets.isnan(), 0)
