@@ -16,6 +16,7 @@ from thesis_ext._distributed import World
 from thesis_ext.io.model_file import load_model
 from thesis_ext.surface.anchors import stand_ins
 from thesis_ext.surface.scaling import Scaling, Summary, resolve_scale
+from thesis_ext.surface.validation import is_no_better
 
 NUMBERS = ["spend", "height", "weight", "visits", "member", "trace"]
 
@@ -106,6 +107,62 @@ def test_fills_are_possible_values_whatever_the_row(fitted, hidden, stretch, see
     assert set(fills["member"].dropna()) <= {0, 1} and set(filled["region"]) <= {"north", "south"}
 
 
+def related(rows=300):
+    """A cause, and a table of four columns that follow it."""
+    rng = np.random.default_rng(0)
+    cause = rng.normal(size=rows)
+    return cause, pd.DataFrame(cause[:, None] + 0.3 * rng.normal(size=(rows, 4)), columns=list("abcd"))
+
+
+def test_fills_keep_to_two_values_and_to_whole_numbers_despite_a_wild_fraction():
+    cause, table = related()
+    table = table.assign(sign=np.sign(cause), dose=2.5 * (cause > 0), count=(10 + 3 * cause).round(), fixed=3.0)
+    table.loc[0, "count"], table.loc[1, "fixed"] = 12345.6, 1e5
+    fills = SurfaceModel(keep="all").fit(table).impute(table[list("abcd")].reindex(columns=table.columns))
+    assert [set(fills[name]) for name in ("sign", "dose", "fixed")] == [{-1, 1}, {0, 2.5}, {3}]
+    assert (fills["count"] % 1 == 0).all()
+
+
+@pytest.mark.parametrize("kind", ["Int64", "UInt8", "polars"])
+def test_an_integer_column_stays_one(fitted, kind):
+    table = customers(20, seed=1)
+    table["visits"] = table["visits"].mask(table.index < 5).astype("Int64" if kind == "polars" else kind)
+    gappy = pl.from_pandas(table) if kind == "polars" else table
+    filled = fitted.impute(gappy)["visits"]
+    assert filled.dtype == gappy["visits"].dtype
+    assert filled.to_list() == fitted.impute(table.astype({"visits": float}))["visits"].tolist()
+
+
+def test_an_amount_s_fills_are_not_swamped_by_its_far_tail():
+    """Too many cells are in other units for any to count as wild, so the column is modelled as a logarithm."""
+    cause, table = related(500)
+    table["amount"] = (50 + 5 * cause) * np.where(table.index < 40, 500, 1)
+    fills = SurfaceModel().fit(table).impute(table.assign(amount=np.nan))["amount"]
+    assert fills.median() < 2 * table["amount"].mean()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_wild_cells_among_the_held_out_rows_do_not_raise_the_threshold(seed):
+    _, table = related()
+    for row in range(36):
+        table.iloc[row, row % 4] = 100 + 10 * row
+    assert (SurfaceModel(random_state=seed, keep="all").fit(table).predict(table[:36]) == -1).all()
+
+
+def test_a_long_table_may_have_more_causes_than_half_its_columns():
+    rng = np.random.default_rng(0)
+    causes = rng.normal(size=(1500, 5))
+    x = np.column_stack([causes, causes.sum(1)])
+    errors = SurfaceModel().fit(x).impute(np.where(np.arange(6) == 0, np.nan, x)) - x
+    assert errors[:, 0].std() < 0.1
+
+
+def test_a_cell_that_is_usual_for_its_column_but_not_for_its_row_is_odder_than_a_large_row(fitted):
+    row = {"spend": 1, "visits": 1, "member": 0, "trace": 5e-7, "region": "south", "tall": True}
+    large, mismatched = fitted.score_samples(pd.DataFrame([row | {"height": 186, "weight": w} for w in (90, 70)]))
+    assert mismatched < fitted.offset_ < large
+
+
 @pytest.mark.parametrize("kind", ["str", "object", "category", "polars"])
 def test_categories_are_filled_in_the_column_s_type(fitted, kind):
     table = customers(200, seed=1)
@@ -143,10 +200,28 @@ def test_the_reported_errors_are_those_of_new_rows(fitted):
     assert errors.loc["height", "error"] == pytest.approx((fitted.impute(gappy)["height"] - table["height"]).std(), 0.5)
 
 
+@pytest.mark.parametrize("shape", [(400, 5), (250, 30)])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_fit_no_better_than_the_means_fails(seed):
+def test_a_fit_no_better_than_the_means_fails(seed, shape):
+    """Among many columns, some gain a little by chance."""
     with pytest.raises(ValueError, match="no better than the column means"):
-        SurfaceModel(hidden_sizes=(16,), epochs=1).fit(np.random.default_rng(seed).normal(size=(400, 5)))
+        SurfaceModel(3).fit(np.random.default_rng(seed).normal(size=shape))
+
+
+def test_with_fixed_epochs_such_a_fit_is_kept_with_the_same_message_as_a_warning():
+    x = np.random.default_rng(0).normal(size=(400, 5))
+    with pytest.raises(ValueError) as refused:
+        SurfaceModel(hidden_sizes=(16,)).fit(x)
+    with pytest.warns(UserWarning) as warned:
+        model = SurfaceModel(hidden_sizes=(16,), epochs=1).fit(x)
+    assert [(str(each.message), each.filename) for each in warned] == [(str(refused.value), __file__)]
+    assert np.isfinite(model.score_samples(x)).all()
+
+
+def test_a_gain_counts_by_the_cells_behind_it():
+    one_column, all_columns = np.array([[1, 1], [1, 1], [0.9, 1]]), np.tile([0.95, 1], (30, 1))
+    assert is_no_better(one_column, np.array([100, 100, 3])) and not is_no_better(one_column, np.full(3, 100))
+    assert not is_no_better(all_columns, np.full(30, 25))
 
 
 def test_a_saved_model_keeps_its_categories_and_errors(fitted, dirty, tmp_path):
