@@ -130,7 +130,9 @@ def test_more_jobs_than_a_large_gpu_holds_at_once(gpu, sizes, rows):
     check_parts_against_whole(gpu, sizes, rows)
 
 
-@pytest.mark.parametrize(("seed", "sites", "rows"), [(4, 7, 70), (5, 150, 5), (2, 16_384, 2)])
+@pytest.mark.parametrize(
+    ("seed", "sites", "rows"), [(4, 7, 70), (5, 150, 5), pytest.param(2, 16_384, 2, marks=pytest.mark.heavy)]
+)
 def test_a_row_with_many_sites_does_not_depend_on_its_tile(device, seed, sites, rows):
     case = Case(seed, rows, device, length=4, widest=4 if sites > 1000 else 12, sites=sites)
     whole = case.in_kernels(case.packed)

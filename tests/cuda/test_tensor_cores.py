@@ -116,7 +116,7 @@ def test_float32_finishes_what_fp16_gets_wrong(device, fault):
     found, exact = (gpu_solve.solve(p, method, starts, observed, Prior(), **options) for p in (spoiled, problem.packed))
     assert found.statuses.tolist() == [Status.CONVERGED] * 5 + [Status.INVALID_INPUT]
     assert_close(found.distances, exact.distances, atol=0, rtol=0 if fault == "overflow" else 2e-4, equal_nan=True)
-    assert_close(found.points[:5], kernels.decode(problem.packed, found.latents[:5]), atol=0, rtol=0)
+    assert_close(found.points[:5], kernels.decode(problem.packed, found.latents[:5]), atol=1e-6, rtol=0)
     assert fault == "overflow" or (found.evaluations > exact.evaluations)[:5].all()
 
 

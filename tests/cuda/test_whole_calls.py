@@ -131,7 +131,8 @@ def test_one_launch_does_what_the_steps_in_python_do(device, case, monkeypatch):
             solve, "_solve_in_one_launch", lambda *a, way=way: solutions.append(way(*a)) or solutions[-1]
         )
         layer.solve(x, **arguments)
-    assert_close(*solutions, atol=0, rtol=0, equal_nan=True)
+    rounding = 1e-5 * (device.type == "cuda")  # The steps decode in another kernel, where nvcc may fuse other products.
+    assert_close(*solutions, atol=rounding, rtol=rounding, equal_nan=True)
     assert solutions[0].prior.any()
 
 
