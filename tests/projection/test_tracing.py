@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -146,6 +147,10 @@ def test_scales_sums_and_unused_heads_cost_no_operation(body, expected):
         lambda m, t: m.dense("a", t, 5)[:, None].tanh() + m.number("positions", 4, 5),
         lambda m, t: m.dense("a", t, 4)[:, :, None] * m.dense("b", t, 5)[:, None],
         lambda m, t: m.dense("a", t, 9) @ m.number("v", 9, 4) @ m.number("w", 4, 7),
+        lambda m, t: functional.linear(t, m.number("w", 9, 3), m.number("b", 1, 9)),
+        lambda m, t: m.dense("a", t, 3) / torch.tensor([0.3, 0.7, 1.1], dtype=torch.float16),
+        lambda m, t: m.dense("a", t, 3) - torch.tensor([1, 2, 3], dtype=torch.uint8),
+        lambda m, t: torch.relu_(input=m.dense("a", t, 20)),
     ],
 )
 def test_arithmetic_and_rearranging(body):
@@ -230,6 +235,11 @@ def written_into_a_buffer(m, t, labels):
     return m.dense("a", torch.cat([t, buffer], 1), 9).tanh()
 
 
+def in_chunks(m, t, points):
+    chunks = zip(t.split(2), points.split(2), strict=True)
+    return torch.cat([m.dense("a", some, 21) * own[..., 0].cos() for some, own in chunks])
+
+
 def label_planes(m, t, labels):
     planes = functional.one_hot(labels, 4).to(t)[..., None, None].expand(-1, -1, 3, 4)
     return m.conv("a", torch.cat([image(m, t), planes], 1), 2, 3, padding=1)
@@ -245,6 +255,7 @@ def label_planes(m, t, labels):
         (lambda m, t, y, p: m.dense("a", t * (1 + y[:, None]), 21).tanh() * p[..., 0], [LABELS, POINTS]),
         (lambda m, t, p: m.dense("b", (m.dense("t", t, 8)[:, None] + m.dense("p", p, 8)).sin(), 1), [POINTS]),
         (written_into_a_buffer, [LABELS]),
+        (in_chunks, [POINTS]),
         (label_planes, [LABELS]),
         (deep_sdf, [POINTS]),
         (encoded, [POINTS]),
@@ -264,6 +275,92 @@ def test_contexts(body, context):
 )
 def test_operators_on_large_points(operator):
     check(lambda m, t: m.dense("a", t, 48 * 48).tanh(), operator=operator)
+
+
+def test_an_affine_operator_with_a_large_offset():
+    decoder, latents = Net(lambda m, t: 101325 + 3000 * m.dense("a", t, 9)), normal(5, 3)
+
+    def standardise(pressures):
+        return (pressures - 101325.3) * 0.0013
+
+    x = standardise(decoder(latents)).detach()
+    assert_close(
+        tx.ManifoldProjection(decoder, 3, operator=standardise, backend="fused").solve(x).latents,
+        latents,
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_an_operator_that_makes_many_cells_is_traced_and_not_tabulated():
+    program = check(
+        lambda m, t: m.dense("a", t, 900).tanh(),
+        operator=lambda points: functional.interpolate(points[:, None], scale_factor=10),
+    )
+    assert kinds(program) == "dense sparse"
+
+
+def test_nearest_pixels_are_those_of_float32():
+    decoder = Net(lambda m, t: functional.interpolate(m.dense("a", t, 14)[:, None], 46))  # Float64 picks others.
+    x = decoder(normal(5, 3)).detach()
+    assert_close(tx.ManifoldProjection(decoder, 3, backend="fused")(x), x, atol=1e-4, rtol=0)
+
+
+def test_stacking_many_steps_does_not_cost_their_square():
+    def trajectory(m, t):
+        states = [m.dense("in", t, 4)]
+        for _ in range(99):
+            states.append(states[-1] + m.dense("field", states[-1], 4).tanh_() / 100)
+        return torch.stack(states, dim=1)
+
+    assert sum(op.cells for op in check(trajectory)) < 50 * 400
+
+
+def check_unfused(body, reason, context=(), operator=None):
+    decoder, latents = Net(body), normal(5, 3)
+    points = decoder(latents, *context).detach()
+    layer = tx.ManifoldProjection(decoder, 3, operator=operator)
+    result = layer.solve(points if operator is None else operator(points), init=latents + 0.01, context=context)
+    assert not result.fused and reason in repr(layer)
+    assert_close(result.points, points, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_call_that_torch_does_not_show_is_not_taken_for_a_constant():
+    same_ends = (torch.tensor([1.0, 3, 0, 2, 1])[:, None],)
+    unseen = torch.jit.trace(lambda h: h + h.sin() / 1000, same_ends)
+    check_unfused(lambda m, t, y: m.dense("a", t, 9) + unseen(y), "outside torch's functions", same_ends)
+    check_unfused(lambda m, t: (h := m.dense("a", t, 9)) + unseen(h) / 1000, "outside torch's functions")
+    check_unfused(lambda m, t: m.dense("a", t, 9), "its operator's output does not come", operator=unseen)
+
+
+def reused_constant(m, t):
+    shift = torch.ones(9)
+    h = m.dense("a", t, 9) + shift
+    shift += 0.001
+    return h.tanh() + shift
+
+
+@pytest.mark.parametrize(
+    ("body", "reason", "context"),
+    [
+        (reused_constant, "changes a constant", ()),
+        (lambda m, t: (m.dense("a", t, 9) + m.number("b", 9)).unsqueeze_(2), "unusual arguments", ()),
+        (lambda m, t, y: m.dense("a", torch.cat([t, y], 1), 9), "without a row", (torch.zeros(5, 0),)),
+        (lambda m, t: torch.vmap(torch.tanh)(m.dense("a", t, 9)), "autograd, because", ()),
+        (lambda m, t, p: m.dense("a", t, 21) * torch.vmap(torch.cos)(p).sum(2), "torch.func", (POINTS,)),
+    ],
+)
+def test_what_cannot_be_traced_goes_through_autograd(body, reason, context):
+    check_unfused(body, reason, context)
+
+
+def test_a_change_of_numpy_indices_is_noticed_under_a_context():
+    chosen, latents = np.arange(9), normal(5, 3)
+    decoder = Net(lambda m, t, y: m.dense("a", t, 12)[:, chosen] + y[:, None])
+    layer = tx.ManifoldProjection(decoder, 3, backend="fused")
+    for chosen[0] in (0, 11):
+        assert layer.solve(decoder(latents, LABELS).detach(), context=LABELS).distance.max() < 1e-3
 
 
 def random_step(m, name, rng, h, other):

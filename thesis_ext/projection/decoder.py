@@ -6,6 +6,7 @@ or changed. Only a tree of torch's own modules can be known to be the same witho
 
 import math
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -153,7 +154,8 @@ def _inspect(
             ]
         else:
             found = [trace(recorder.calls[:decoder_calls], inputs, points, probe.context)]
-            if callable(problem.operator) and not is_small_matrix(measuring := recorder.calls[decoder_calls:], points):
+            measuring = recorder.calls[decoder_calls:]
+            if callable(problem.operator) and not is_small_matrix(measuring, points, predictions):
                 found.append(_trace_operator(measuring, points, predictions))
         traces, constants = found, [[numbers[id(tensor)] for tensor in each.constants] for each in found]
     except NotFusedError as error:
@@ -194,7 +196,7 @@ def _trace_operator(calls: Sequence[Call], points: Tensor, predictions: Tensor) 
     try:
         return trace(calls, points, predictions)
     except NotFusedError as error:
-        raise NotFusedError(str(error).replace("it ", "its operator ", 1)) from None
+        raise NotFusedError(re.sub(r"^it(s?)", lambda it: "its operator" + "'s" * len(it[1]), str(error))) from None
 
 
 def _measure(problem: Problem, points: Tensor, recorder: Recorder) -> Tensor:
@@ -293,6 +295,20 @@ def check_rows_are_independent(problem: Problem, probe: Probe, predictions: Tens
             "expected the decoder to give one point for one latent, but its output depends on the rest of the batch "
             "or on a row's place there; give tensors that have a row for each point as context=(...)"
         )
+
+
+def has_unseen_calls(problem: Problem, probe: Probe) -> bool:
+    """Whether a tensor that no recorded call made grows with the batch. A trace would take it for a constant.
+
+    Such tensors come from TorchScript functions and from extensions.
+    """
+
+    def outside(rows: Probe) -> list[torch.Size]:
+        with Recorder() as recorder:
+            rows.predict(problem)
+        return [tensor.shape for tensor in recorder.summarise([rows.latents, *rows.context]).outside]
+
+    return outside(probe) != outside(probe.select([0, 1, 1]))
 
 
 def agree(a: Tensor, b: Tensor, rounding: float, slack: float = 0.0) -> bool:

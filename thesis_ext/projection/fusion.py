@@ -7,7 +7,7 @@ import torch
 from thesis_ext._ops import decode as kernels
 from thesis_ext._ops.program import Program, count_products, obstacle
 from thesis_ext.projection.backends import Fused
-from thesis_ext.projection.decoder import agree, check_rows_are_independent
+from thesis_ext.projection.decoder import agree, check_rows_are_independent, has_unseen_calls
 from thesis_ext.projection.operators import as_matrix
 from thesis_ext.projection.snapshot import Snapshot
 from thesis_ext.projection.tracing import Lowered, NotFusedError, lower
@@ -34,6 +34,9 @@ def fuse(snapshot: Snapshot) -> Fusion:
     try:
         if backend == "autograd":
             raise NotFusedError("backend='autograd' asks for it")
+        only_parameters = inspection.fingerprint or all(isinstance(t, torch.nn.Parameter) for t in inspection.tensors)
+        if snapshot.traces and not only_parameters and has_unseen_calls(snapshot.problem, probe):
+            raise NotFusedError("it computes something outside torch's functions")
         lowered = lower_snapshot(snapshot)
         if predictions.dtype != torch.float32:
             raise NotFusedError(f"it is in {predictions.dtype}")

@@ -10,6 +10,8 @@ from thesis_ext.projection.recording import Call, Lineage
 from thesis_ext.projection.tracing.readers import named
 
 _MOST_OUTPUTS = 2048  # Of the decoder. With more, the operator's own calls cost less than its matrix.
+_MOST_GROWTH = 4  # Nor may a call make many more than that, since the matrix is read off a batch of as many points.
+_STEP = 2.0**24  # So long that the operator's offset is lost in its rounding, and not the other way round.
 
 # Each of these is affine in any one of its arguments.
 _AFFINE = named(
@@ -21,21 +23,21 @@ _AFFINE = named(
 ).keys()
 
 
-def is_small_matrix(calls: Sequence[Call], points: Tensor) -> bool:
-    """Whether the calls only resample, blur, select or mix the cells of `points`, which are few."""
+def is_small_matrix(calls: Sequence[Call], points: Tensor, predictions: Tensor) -> bool:
+    """Whether the calls make `predictions` by resampling, blurring, selecting or mixing the few cells of `points`."""
     lineage = Lineage(points)
     for call in calls:
         if uses := sum(value in lineage for value in call.inputs()):
-            if uses > 1 or call.function not in _AFFINE:
+            if uses > 1 or call.function not in _AFFINE or call.result.numel() > 2 * _MOST_GROWTH * _MOST_OUTPUTS:
                 return False
             lineage.add(call.result)
-    return points[0].numel() <= _MOST_OUTPUTS
+    return predictions in lineage and points[0].numel() <= _MOST_OUTPUTS
 
 
 def as_matrix(operator: Tensor | Callable[[Tensor], Tensor], point: Tensor) -> Dense:
     """The affine `operator` on points like this one."""
     if isinstance(operator, Tensor):
         return Dense(operator, operator.new_zeros(len(operator)))
-    basis = torch.cat([torch.zeros_like(point).view(1, -1), torch.ones_like(point).flatten().diag()])
+    basis = torch.cat([torch.zeros_like(point).view(1, -1), torch.full_like(point, _STEP).flatten().diag()])
     columns = operator(basis.view(-1, *point.shape)).reshape(len(basis), -1)
-    return Dense((columns[1:] - columns[0]).T.contiguous(), columns[0].clone())
+    return Dense(((columns[1:] - columns[0]) / _STEP).T.contiguous(), columns[0].clone())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -19,7 +20,7 @@ _OPERANDS_READ = {
     **dict.fromkeys([Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as], 1),
     **dict.fromkeys([Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.zeros_like, torch.ones_like], 0),
 }
-_PLAIN = (int, float, str, slice, np.number)
+_PLAIN = (int, float, str, slice, range, np.number, np.ndarray)
 
 
 def is_query(function: Any) -> bool:
@@ -58,7 +59,6 @@ class Lineage:
 
     def __init__(self, origin: Tensor) -> None:
         self._tensors, self.calls = {id(origin): origin}, 0  # Holding them keeps their ids from being reused.
-        self.tensors = self._tensors.values()
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._tensors
@@ -118,11 +118,16 @@ class Recorder(TorchFunctionMode):
             wiring += (call.function, *call.kwargs)
             for value in call.operands():
                 if not isinstance(value, Tensor):
-                    wiring.append(str(value) if isinstance(value, _PLAIN) else type(value))
+                    if isinstance(value, _PLAIN):
+                        wiring.append(value.tobytes() if type(value) is np.ndarray else str(value))
+                    else:
+                        wiring.append(type(value))
                     continue
                 if id(value) not in numbers:
                     meet(value)
-                    outside.append(value)
+                    # What `vmap` and its kin wrap does not outlive them.
+                    if type(value) is not Tensor or not is_functorch_wrapped_tensor(value):
+                        outside.append(value)
                 wiring.append(numbers[id(value)])
             for value in leaves([call.result]):
                 if isinstance(value, Tensor) and id(value) not in numbers:

@@ -221,11 +221,22 @@ class Builder:
             runs = zip(values, itertools.pairwise([0, *itertools.accumulate(counts)]), strict=True)
             parts = [_Part(slice(a, b), self._take(value, table[:, a:b])) for value, (a, b) in runs if value >= 0]
             return sorted(parts, key=lambda part: self.ops[part.value].sites)
+        return [_Part(slice(0, table.shape[1]), self._merge(table, owners))]
+
+    def _merge(self, table: Tensor, owners: Tensor) -> int:
+        """Cells of any values. Each term of the sum is as large as the table, so many are first merged in groups."""
         total = -1
-        for value in owners[owners >= 0].unique().tolist():
-            own = self._gather(value, (table - self._bases[value]).where(owners == value, -1))
+        for group in owners[owners >= 0].unique().chunk(_MOST_PARTS):
+            inside = (owners >= group[0]) & (owners <= group[-1])
+            if len(group) == 1:
+                value = int(group[0])
+                places = table - self._bases[value]
+            else:
+                value = self._merge(table[inside][None], owners[inside][None])
+                places = inside.flatten().cumsum(0).view(table.shape) - 1
+            own = self._gather(value, places.where(inside, -1))
             total = own if total < 0 else self.after(own, addend=total)
-        return [_Part(slice(0, table.shape[1]), total)]
+        return total
 
     def _take(self, value: int, table: Tensor) -> int:
         """Cells of one value, and perhaps zeros, by the cheapest means."""

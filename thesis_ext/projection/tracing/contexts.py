@@ -24,18 +24,12 @@ class ContextPart(NamedTuple):
 
     def of(self, tensor: Any, rows: int, dtype: torch.dtype) -> Tensor:
         if not isinstance(tensor, Tensor) or tensor.numel() != rows * self.cells:
-            raise ValueError(_IRREGULAR)
+            raise _IrregularError
         flat = tensor.detach().reshape(rows, -1).to(dtype)
         flat = flat if self.order is None else flat.index_select(1, self.order)
         if self.weight is None:
             return flat
         return functional.linear(flat.reshape(rows, -1, self.weight.shape[1]), self.weight, self.bias).flatten(1)
-
-
-_IRREGULAR = (
-    "expected the decoder to make the same torch calls, on tensors of the same shapes, for every batch of contexts; "
-    "pass backend='autograd' for one that does not"
-)
 
 
 class ContextReader(NamedTuple):
@@ -44,6 +38,18 @@ class ContextReader(NamedTuple):
 
     def __call__(self, decoder: Callable[..., Tensor], context: Sequence[Tensor]) -> Tensor:
         """(rows, all that the program reads). The decoder runs only as far as the last part."""
+        try:
+            return self._listen(decoder, context)
+        except _IrregularError:
+            if len(context[0]) <= 2:
+                raise ValueError(
+                    "expected the decoder to make the same torch calls, on tensors of the same shapes, for every batch "
+                    "of contexts; pass backend='autograd' for one that does not"
+                ) from None
+        # It was traced on two rows, and may work through a larger batch in chunks.
+        return torch.cat([self(decoder, half) for half in zip(*(tensor.chunk(2) for tensor in context), strict=True)])
+
+    def _listen(self, decoder: Callable[..., Tensor], context: Sequence[Tensor]) -> Tensor:
         rows = len(context[0])
         if rows == 1:  # A decoder that squeezes its input loses a batch of one.
             context = [tensor.expand(2, *tensor.shape[1:]).contiguous() for tensor in context]
@@ -56,12 +62,16 @@ class ContextReader(NamedTuple):
             except _Heard:
                 pass
             else:
-                raise ValueError(_IRREGULAR)
+                raise _IrregularError
         return torch.cat([listener.found[index] for index in range(len(self.parts))], dim=1)[:rows]
 
 
 class _Heard(BaseException):
     """Ends the decoder's run. Its own code does not catch this."""
+
+
+class _IrregularError(BaseException):
+    """The calls are not those that were traced. The decoder's own code does not catch this either."""
 
 
 class _Listener(TorchFunctionMode):
@@ -78,7 +88,7 @@ class _Listener(TorchFunctionMode):
             if part.call == self.lineage.calls:
                 operands = list(call.operands())
                 if func != part.function or part.operand >= len(operands):
-                    raise ValueError(_IRREGULAR)
+                    raise _IrregularError
                 self.found[index] = part.of(operands[part.operand], *self.form).clone()
         if len(self.found) == len(self.parts):
             raise _Heard

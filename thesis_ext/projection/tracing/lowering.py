@@ -47,7 +47,7 @@ def _read(builder: Builder, trace: Trace) -> Cells:
 
     def resolve(value: Any) -> Any:
         if isinstance(value, FromContext) and value not in given:
-            if not value.shape or value.shape[0] % 2:
+            if not _has_two_rows(value.shape):
                 raise NotFusedError("it uses its context without a row for each point")
             part = ContextPart(value.call, value.operand, value.function, math.prod(value.shape) // 2)
             width = math.gcd(part.cells, value.shape[-1])
@@ -59,16 +59,20 @@ def _read(builder: Builder, trace: Trace) -> Cells:
         return given[value] if isinstance(value, FromContext) else value
 
     for index, step in trace.steps.items():
-        if not step.shape or step.shape[0] % 2 or 0 in step.shape:
+        if not _has_two_rows(step.shape):
             raise NotFusedError("it reshapes across the batch")
         reader: Callable[..., Any] = READERS[step.function]
         args, kwargs = map_leaves(resolve, (step.args, step.kwargs))
         try:
             found = reader(Reading(builder, step.function, step.shape), *args, **kwargs)
-        except (TypeError, AttributeError, IndexError):
+        except (TypeError, AttributeError, IndexError, RuntimeError, ValueError):
             raise NotFusedError(f"it calls {step.name} with unusual arguments") from None
         results[index] = found if isinstance(found, list) else [found]
     return resolve(trace.output)
+
+
+def _has_two_rows(shape: tuple[int, ...]) -> bool:
+    return bool(shape) and not shape[0] % 2 and 0 not in shape
 
 
 def _finish(builder: Builder, output: int) -> tuple[Program, list[ContextPart]]:

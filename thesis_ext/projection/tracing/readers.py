@@ -75,7 +75,7 @@ def _dropout(r: Reading, input: Cells, p: float = 0.5, training: bool = True, in
 def _linear(r: Reading, input: Cells, weight: Tensor, bias: Tensor | None = None) -> Cells:
     _fixed(weight, bias)
     weight = weight.reshape(-1, weight.shape[-1])
-    return Cells(r.shape, r.builder.dense(input, weight, None if bias is None else bias.expand(len(weight))))
+    return Cells(r.shape, r.builder.dense(input, weight, None if bias is None else bias.flatten().expand(len(weight))))
 
 
 def _matmul(r: Reading, input: Cells, other: Tensor) -> Cells:
@@ -119,10 +119,8 @@ def _cos(r: Reading, input: Cells) -> Cells:
     return _each(r, input, weight=1.0, bias=math.pi / 2, activation=Activation.SINE)
 
 
-def _combine(r: Reading, a: Operand, b: Operand, multiplies: bool) -> Any:
-    """a * b or a + b."""
-    if not isinstance(a, Cells) and not isinstance(b, Cells):
-        return a * b if multiplies else a + b
+def _combine(r: Reading, a: Operand, b: Operand, multiplies: bool) -> Cells:
+    """a * b or a + b, of which at least one is cells."""
 
     def rank(operand: Operand) -> tuple[int, bool]:
         """The result is laid out like the larger, or else like one that already has a value."""
@@ -151,7 +149,14 @@ def _combine(r: Reading, a: Operand, b: Operand, multiplies: bool) -> Any:
 def _times(r: Reading, operand: Operand, number: float) -> Any:
     if number == 1:
         return operand
-    return _combine(r._replace(shape=operand.shape) if isinstance(operand, Cells) else r, operand, number, True)
+    if isinstance(operand, Cells):
+        return _combine(r._replace(shape=operand.shape), operand, number, multiplies=True)
+    return _widened(r, operand) * number
+
+
+def _widened(r: Reading, constant: Tensor | float) -> Tensor | float:
+    """In the latent's dtype, as torch would make it before any arithmetic."""
+    return constant.to(r.builder.like.dtype) if isinstance(constant, Tensor) else constant
 
 
 def _mul(r: Reading, input: Operand, other: Operand) -> Cells:
@@ -169,7 +174,7 @@ def _sub(r: Reading, input: Operand, other: Operand, *, alpha: float = 1) -> Cel
 def _div(r: Reading, input: Cells, other: Tensor | float) -> Cells:
     if isinstance(other, Cells) or (not isinstance(other, Tensor) and other == 0):
         raise NotFusedError("it divides by something other than a constant")
-    return _mul(r, input, 1 / other)
+    return _mul(r, input, 1 / _widened(r, other))
 
 
 def _pow(r: Reading, input: Cells, exponent: float = 2) -> Cells:
@@ -262,9 +267,11 @@ def _conv_transpose(
     return spatial.convolve(r.builder, input, r.shape, weight.transpose(0, 1), bias, window)
 
 
-def _interpolate(r: Reading, input: Cells, *args: Any, **kwargs: Any) -> Any:
-    is_nearest = kwargs.get("mode", "nearest").startswith("nearest")  # The function passes its options by name.
-    return (_move if is_nearest else _resample)(r, input, *args, **kwargs)
+def _interpolate(r: Reading, input: Cells, **options: Any) -> Cells:
+    """The function passes its options by name."""
+    if options["mode"].startswith("nearest"):
+        return spatial.pick_pixels(r.builder, input, partial(r.function, **options))
+    return _resample(r, input, **options)
 
 
 def _resample(r: Reading, input: Cells, *args: Any, **kwargs: Any) -> Cells:

@@ -62,7 +62,7 @@ def resample(builder: Builder, images: Cells, shape: tuple[int, ...], function: 
     """For a linear `function` that treats each channel alike, and each axis on its own."""
     require_images(images)
     sizes = images.shape[2:]
-    if shape[:2] != images.shape[:2] or max(sizes) * math.prod(sizes) > MAX_CELLS // _LANES:
+    if shape[:2] != images.shape[:2] or max(sizes) * max(math.prod(sizes), math.prod(shape[2:])) > MAX_CELLS // _LANES:
         raise NotFusedError("it resamples across channels, or images that are too large")
     ones = torch.ones(1, 1, *sizes, dtype=torch.float64, device="cpu")
     totals = function(ones).flatten()
@@ -80,6 +80,13 @@ def resample(builder: Builder, images: Cells, shape: tuple[int, ...], function: 
     value, site_of = _distinct_pixels(builder, images)
     kept = site_of[source] >= 0
     return _sum(builder, value, shape, torch.stack([target, site_of[source]])[:, kept], (weight * totals[target])[kept])
+
+
+def pick_pixels(builder: Builder, images: Cells, function: Callable[[Tensor], Tensor]) -> Cells:
+    """For a `function` that copies pixels. Which ones depends on its rounding, and so on the dtype."""
+    sizes = images.shape[2:]
+    picked = function(count_up(math.prod(sizes)).to(builder.like.dtype).view(1, 1, *sizes))[0, 0]
+    return builder.moved(builder.both_rows(images).flatten(2)[:, :, picked.long()])
 
 
 def _along(axis: int, dims: int) -> list[int]:

@@ -1,11 +1,13 @@
 """Following the latent through a decoder's recorded calls, to keep those that the output depends on."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from thesis_ext._hooks import has_global_hooks, hooks_of
 from thesis_ext.projection.recording import Call, Lineage, leaves, map_leaves
@@ -57,8 +59,8 @@ def trace(calls: Sequence[Call], inputs: Tensor, outputs: Tensor, context: Seque
     for call in calls:
         if tracer.lineage.is_read_by(call):
             tracer.follow(call)
-        elif context:
-            tracer.follow_context(call)
+        else:
+            tracer.follow_other(call)
     output = tracer.results.get(id(outputs))
     if output is None:
         raise NotFusedError("its output does not come from its input by torch's functions")
@@ -86,11 +88,16 @@ class _Tracer:
         self.results, self.steps = {id(inputs): Result(-1)}, list[tuple[Step, str | None]]()
         self.given = {id(t): FromContext(-1, index, None, tuple(t.shape)) for index, t in enumerate(context)}
         self.context_memory = set(map(_memory, context))  # By memory, so that writing to a view marks its base.
+        self.constant_memory = set[int]()  # Of those that the steps have read.
+        self.views = defaultdict(list, {_memory(inputs): [id(inputs)]})  # The results that share each memory.
 
-    def follow_context(self, call: Call) -> None:
-        if not any(isinstance(value, Tensor) and _memory(value) in self.context_memory for value in call.inputs()):
-            return
+    def follow_other(self, call: Call) -> None:
+        """A call that reads no descendant of the latent."""
         results = [call.args[0]] if call.name == "__setitem__" else list(leaves([call.result]))
+        if call.is_in_place() and _any_in(results, self.constant_memory):
+            raise NotFusedError("it changes a constant after using it")
+        if not (self.context_memory and _any_in(call.inputs(), self.context_memory)):
+            return
         if not all(isinstance(result, Tensor) for result in results):
             raise NotFusedError(f"it calls {call.name} on its context")
         if call.is_in_place():
@@ -102,7 +109,7 @@ class _Tracer:
         in_place = call.is_in_place()
         if not results or not all(isinstance(result, Tensor) for result in results):
             raise NotFusedError(f"it calls {call.name}")
-        if in_place and ("out" in call.kwargs or id(call.args[0]) not in self.results):
+        if in_place and ("out" in call.kwargs or id(results[0]) not in self.results):
             raise NotFusedError(f"it calls {call.name} to write into another tensor")
 
         def refer(value: Any) -> Any:
@@ -110,9 +117,10 @@ class _Tracer:
                 return self.results.get(id(value), value)
             if value in self.lineage:
                 raise NotFusedError("it changes a tensor in place, and then reads another view of it")
-            if self.context_memory and _memory(value) in self.context_memory:
+            if (memory := _memory(value)) in self.context_memory:
                 found = FromContext(self.lineage.calls, places[id(value)], call.function, tuple(value.shape))
                 return self.given.setdefault(id(value), found)
+            self.constant_memory.add(memory)
             return value
 
         args, kwargs = map_leaves(refer, (tuple(call.args), call.kwargs))
@@ -120,14 +128,22 @@ class _Tracer:
         if any(result.dtype != self.inputs.dtype or result.device != self.inputs.device for result in results):
             fault = fault or "it mixes dtypes or devices"
         if in_place:
-            for stale in [tensor for tensor in self.lineage.tensors if _memory(tensor) == _memory(results[0])]:
-                self.results.pop(id(stale), None)
-        self.results.update({id(result): Result(len(self.steps), part) for part, result in enumerate(results)})
+            for stale in self.views.pop(_memory(results[0]), ()):
+                self.results.pop(stale, None)
+        for part, result in enumerate(results):
+            self.results[id(result)] = Result(len(self.steps), part)
+            self.views[_memory(result)].append(id(result))
         self.steps.append((Step(call.function, call.name, args, kwargs, tuple(results[0].shape)), fault))
         self.lineage.add(results)
 
 
+def _any_in(values: Iterable[Any], memory: set[int]) -> bool:
+    return any(isinstance(value, Tensor) and _memory(value) in memory for value in values)
+
+
 def _memory(tensor: Tensor) -> int:
+    if is_functorch_wrapped_tensor(tensor):
+        raise NotFusedError("it uses torch.func's transforms")
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and tensor.numel() else id(tensor)
 
 
