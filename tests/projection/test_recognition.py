@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import thesis_ext as tx
@@ -155,6 +156,22 @@ def test_a_parametrised_weight_is_fused_as_it_is_now():
     nn.utils.parametrizations.weight_norm(decoder[0])
     nn.utils.parametrizations.spectral_norm(decoder[2])
     check(decoder, fused=True)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.weight_norm, nn.utils.spectral_norm, lambda m: prune.l1_unstructured(m, "weight", 0.2)]
+)
+def test_a_weight_that_one_of_torchs_hooks_computes_is_fused_as_it_is_now(wrap):
+    decoder, latents = mlp(3, 6, 8).eval(), normal(6, 3) / 2
+    layer, weight = tx.ManifoldProjection(decoder), list(wrap(decoder[2]).parameters())[-1]
+    for _ in range(2):
+        weight.data.mul_(1 + normal(8, 6) / 3)
+        solvers = layer, layer.freeze()  # Before the decoder's own call brings its `weight` up to date.
+        results = [each.solve(normal(6, 8), init=latents) for each in solvers]
+        for result in results:
+            assert result.fused
+            assert_close(result.points, decoder(result.latents), atol=1e-4, rtol=1e-4)
 
 
 def test_a_hook_added_later_is_noticed():

@@ -157,6 +157,48 @@ def test_arithmetic_and_rearranging(body):
     check(body)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(nn.ReLU6(), nn.Hardtanh(-0.5, 2.0, inplace=True), nn.SELU(), nn.Mish(), nn.GLU(), nn.GLU(1), abs),
+        lambda h: functional.relu6(2 * h),
+        lambda h: h.clamp(min=0.25) + torch.clip(h, max=-1) * h.clamp_min(0.5) + h.clamp_max(2),
+        lambda h: torch.pow(h / 3, 3) + (h / 3) ** 4.0,
+        lambda h: torch.hstack([h.type(h.dtype), torch.full_like(h, 2)]),
+        lambda h: functional.rms_norm(h, (6,), eps=1e-3),
+        lambda h: functional.alpha_dropout(h) + torch.dropout(h, 0.5, False),
+    ],
+)
+def test_functions_that_other_operations_express(function):
+    check(lambda m, t: function(5 * m.dense("a", t, 24).view(-1, 4, 6)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, t: m.layer("p", nn.PReLU)(m.dense("a", t, 9)),
+        lambda m, t: functional.prelu(image(m, t), m.number("slopes", 12)),
+        lambda m, t: m.layer("n", nn.RMSNorm, (3, 4), eps=1e-6)(image(m, t)),
+        lambda m, t: m.layer("n", nn.RMSNorm, 20, eps=1e-6)(m.dense("a", t, 20)),
+        lambda m, t: m.layer("n", nn.InstanceNorm2d, 12, affine=True)(image(m, t)),
+        lambda m, t: m.layer("n", nn.InstanceNorm2d, 12, track_running_stats=True)(image(m, t)),
+        lambda m, t: torch.addmm(m.number("b", 9), t, m.number("w", 3, 9), beta=2, alpha=-1),
+        lambda m, t: m.number("A", 5, 3) @ image(m, t),
+        lambda m, t: torch.einsum("bl, mkl -> bmk", [t, m.number("shapes", 7, 2, 3)]),
+        lambda m, t: torch.einsum("woc,bchw->boh", m.number("w", 4, 5, 12), image(m, t)),
+        lambda m, t: torch.einsum("...i,io->...o", image(m, t), m.number("w", 4, 5)),
+    ],
+)
+def test_layers_that_other_operations_express(body):
+    check(body)
+
+
+def test_a_clamp_is_exact_far_beyond_its_bounds():
+    decoder = Net(lambda m, t: (1e5 * m.dense("a", t, 9)).clamp(1e-12, 1))
+    x = decoder(latents := normal(5, 3)).detach()
+    assert torch.equal(tx.ManifoldProjection(decoder, 3, backend="fused")(x, init=latents), x)
+
+
 def dcgan(m, t):
     h = t.view(-1, 3, 1, 1)
     for name, width, *window in (("a", 18, 3), ("b", 9, 4, 2, 1)):
@@ -345,6 +387,9 @@ def reused_constant(m, t):
     ("body", "reason", "context"),
     [
         (reused_constant, "changes a constant", ()),
+        (lambda m, t: m.dense("a", t, 9).clamp(-1e4, 1e4), "beyond ±256", ()),
+        (lambda m, t: torch.einsum("bi,io->bio", t, m.number("w", 3, 4)), "not a product with one matrix", ()),
+        (lambda m, t: torch.einsum("bi,io->bo", t, m.number("w", 1, 4)), "not a product with one matrix", ()),
         (lambda m, t: (m.dense("a", t, 9) + m.number("b", 9)).unsqueeze_(2), "unusual arguments", ()),
         (lambda m, t, y: m.dense("a", torch.cat([t, y], 1), 9), "without a row", (torch.zeros(5, 0),)),
         (lambda m, t: torch.vmap(torch.tanh)(m.dense("a", t, 9)), "autograd, because", ()),

@@ -12,13 +12,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 # These tell nothing about a tensor's values.
-_QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
+_QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")
 }
 # These read only the shape, dtype or device of their operands after so many.
 _OPERANDS_READ = {
     **dict.fromkeys([Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as], 1),
-    **dict.fromkeys([Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, torch.zeros_like, torch.ones_like], 0),
+    **dict.fromkeys([Tensor.new_zeros, Tensor.new_ones, Tensor.new_full], 0),
+    **dict.fromkeys([torch.zeros_like, torch.ones_like, torch.full_like], 0),
 }
 _PLAIN = (int, float, str, slice, range, np.number, np.ndarray)
 

@@ -6,7 +6,8 @@ context is `Cells`. It returns the result's cells.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from thesis_ext._ops.program import Activation, Kind, Program
 from thesis_ext.projection.interpreter import interpret
-from thesis_ext.projection.recording import map_leaves
+from thesis_ext.projection.recording import leaves, map_leaves
 from thesis_ext.projection.tracing import spatial
 from thesis_ext.projection.tracing.builder import Builder, Cells, NotFusedError
 
@@ -29,6 +30,9 @@ class Reading(NamedTuple):
 
 Reader = Callable[..., Cells | list[Cells]]
 Operand = Cells | Tensor | float
+
+_LARGEST_BOUND = 256  # Of a clamp. Cells are rounded as finely as its bounds are.
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _fixed(*tensors: Any) -> None:
@@ -56,6 +60,10 @@ def _move(r: Reading, *args: Any, **kwargs: Any) -> Cells | list[Cells]:
     return r.builder.moved(result) if isinstance(result, Tensor) else [r.builder.moved(part) for part in result]
 
 
+def _moved_by(r: Reading, function: Callable[..., Any], *args: Any) -> Any:
+    return _move(r._replace(function=function), *args)
+
+
 def _expand(r: Reading, input: Cells, *args: Any, **kwargs: Any) -> Cells:
     return r.builder.broadcast(input, r.shape)
 
@@ -78,11 +86,38 @@ def _linear(r: Reading, input: Cells, weight: Tensor, bias: Tensor | None = None
     return Cells(r.shape, r.builder.dense(input, weight, None if bias is None else bias.flatten().expand(len(weight))))
 
 
-def _matmul(r: Reading, input: Cells, other: Tensor) -> Cells:
+def _matmul(r: Reading, input: Any, other: Any) -> Cells:
+    if isinstance(input, Tensor) and input.dim() == 2 and len(other.shape) > 2:
+        return _einsum(r, "ij,...jk->...ik", input, other)
     _fixed(other)
     if other.dim() > 2:
         raise NotFusedError("it multiplies by a batch of matrices")
     return _linear(r, input, other.t())
+
+
+def _addmm(r: Reading, input: Operand, mat1: Cells, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Cells:
+    return _add(r, _times(r, input, beta), _matmul(r, mat1, mat2), alpha=alpha)
+
+
+def _einsum(r: Reading, equation: str, *operands: Any) -> Cells:
+    """A product with a constant, in which each index is either summed over or kept by one of the two."""
+    terms, result = equation.replace(" ", "").split("->")
+    pairs = sorted(zip(terms.split(","), leaves(operands), strict=True), key=lambda pair: isinstance(pair[1], Tensor))
+    (own, input), (other, weight) = pairs
+    _fixed(weight)
+    unnamed = "".join(map(chr, range(len(input.shape) - len(own.replace("...", "")))))
+    own, result = own.replace("...", unnamed), result.replace("...", unnamed)
+    sizes = dict(zip(own + other, (*input.shape, *weight.shape), strict=True))
+    kept, new = [i for i in own if i not in other], [i for i in other if i not in own]
+    summed = [i for i in own if i in other]
+    if sorted(kept + new) != sorted(result) or tuple(map(sizes.get, own)) != input.shape:
+        raise NotFusedError("its einsum is not a product with one matrix")
+    rows = _moved_by(r, torch.permute, input, [own.index(i) for i in kept + summed])
+    matrix = weight.permute([other.index(i) for i in new + summed]).reshape(
+        -1, math.prod(map(sizes.__getitem__, summed))
+    )
+    product = _linear(r._replace(shape=tuple(sizes[i] for i in kept + new)), rows, matrix)
+    return _moved_by(r, torch.permute, product, [(kept + new).index(i) for i in result])
 
 
 def _each(r: Reading, input: Cells, **fields: Any) -> Cells:
@@ -117,6 +152,40 @@ def _softplus(r: Reading, input: Cells, beta: float = 1.0, threshold: float = 20
 
 def _cos(r: Reading, input: Cells) -> Cells:
     return _each(r, input, weight=1.0, bias=math.pi / 2, activation=Activation.SINE)
+
+
+def _clamp(r: Reading, input: Cells, min: float | None = None, max: float | None = None) -> Cells:
+    """As high - relu(high - x), and then low + relu(x - low)."""
+    for bound, sign in ((max, -1.0), (min, 1.0)):
+        if bound is None:
+            continue
+        if not isinstance(bound, Real) or not abs(float(bound)) <= _LARGEST_BOUND:
+            raise NotFusedError(f"it calls clamp with a bound that is a tensor, or beyond ±{_LARGEST_BOUND}")
+        inside = _each(r, input, weight=sign, bias=-sign * bound, activation=Activation.LEAKY_RELU)
+        input = _each(r, inside, weight=sign, bias=bound)
+    return input
+
+
+def _hardtanh(r: Reading, input: Cells, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Cells:
+    return _clamp(r, input, min_val, max_val)
+
+
+def _prelu(r: Reading, input: Cells, weight: Tensor) -> Cells:
+    below = _leaky_relu(r, _mul(r, input, -1.0), 0.0)
+    return _add(r, _leaky_relu(r, input, 0.0), _mul(r, below, _by_channel(r, -weight)))
+
+
+def _by_channel(r: Reading, numbers: Tensor) -> Tensor:
+    return numbers.reshape(-1, *[1] * (len(r.shape) - 2))
+
+
+def _glu(r: Reading, input: Cells, dim: int = -1) -> Cells:
+    value, gate = _moved_by(r, torch.chunk, input, 2, dim)
+    return _mul(r, value, _activation(Activation.SIGMOID, r, gate))
+
+
+def _mish(r: Reading, input: Cells, inplace: bool = False) -> Cells:
+    return _mul(r, input, _activation(Activation.TANH, r, _softplus(r, input)))
 
 
 def _combine(r: Reading, a: Operand, b: Operand, multiplies: bool) -> Cells:
@@ -178,9 +247,9 @@ def _div(r: Reading, input: Cells, other: Tensor | float) -> Cells:
 
 
 def _pow(r: Reading, input: Cells, exponent: float = 2) -> Cells:
-    if not isinstance(exponent, int | float) or exponent != 2:
+    if not isinstance(exponent, Real) or exponent not in (2, 3, 4):
         raise NotFusedError("it calls pow")
-    return _mul(r, input, input)
+    return reduce(partial(_mul, r), [input] * int(exponent))
 
 
 def _batch_norm(
@@ -196,8 +265,8 @@ def _batch_norm(
 ) -> Cells:
     _fixed(running_mean, running_var, weight, bias)
     scale = (running_var + eps).rsqrt() * (1 if weight is None else weight)
-    shift, shape = (0 if bias is None else bias) - running_mean * scale, (-1, *[1] * (len(r.shape) - 2))
-    return _add(r, _mul(r, input, scale.view(shape)), shift.view(shape))
+    shift = (0 if bias is None else bias) - running_mean * scale
+    return _add(r, _mul(r, input, _by_channel(r, scale)), _by_channel(r, shift))
 
 
 def _norm(r: Reading, value: int, weight: Tensor | None, bias: Tensor | None, eps: float, count: int = 0) -> int:
@@ -216,6 +285,35 @@ def _layer_norm(
     eps: float = 1e-5,
 ) -> Cells:
     return Cells(r.shape, _norm(r, r.builder.rows(input, math.prod(normalized_shape)), weight, bias, eps))
+
+
+def _rms_norm(
+    r: Reading, input: Cells, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Cells:
+    """Beside their negatives, the cells have a mean of zero, and their mean square as the variance."""
+    width = math.prod(normalized_shape)
+    rows = Cells((2 * input.count // width, width), input.place)
+    both = _moved_by(r, torch.cat, [rows, _times(r, rows, -1.0)], 1)
+    eps = torch.finfo(r.builder.like.dtype).eps if eps is None else eps
+    both = _layer_norm(r._replace(shape=both.shape), both, [2 * width], eps=eps)
+    result = _reshape(r, _moved_by(r, torch.narrow, both, 1, 0, width))
+    return result if weight is None else _mul(r, result, weight)
+
+
+def _instance_norm(
+    r: Reading,
+    input: Cells,
+    *,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use_input_stats: bool,
+    eps: float,
+    **running: Any,
+) -> Cells:
+    """The function passes its options by name."""
+    if use_input_stats:
+        return _group_norm(r, input, input.shape[1], weight, bias, eps)
+    return _batch_norm(r, input, weight=weight, bias=bias, eps=eps, **running)
 
 
 def _group_norm(
@@ -314,16 +412,18 @@ def named(reader: Any, *names: str) -> dict[Any, Reader]:
 
 READERS: dict[Any, Reader] = {
     **named(_reshape, "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
-    **named(_reshape, "contiguous", "clone", "float", "to", "type_as"),
+    **named(_reshape, "contiguous", "clone", "float", "cpu", "to", "type", "type_as"),
     **named(_move, "__getitem__", "narrow", "select", "index_select", "chunk", "split", "unbind", "flip", "roll"),
-    **named(_move, "cat", "concat", "concatenate", "stack", "repeat", "repeat_interleave", "tile"),
+    **named(_move, "cat", "concat", "concatenate", "stack", "hstack", "repeat", "repeat_interleave", "tile"),
     **named(_move, "permute", "transpose", "swapaxes", "movedim", "pixel_shuffle", "pixel_unshuffle"),
     Tensor.mT.__get__: _move,  # type: ignore[attr-defined]
     **named(_expand, "expand", "expand_as", "broadcast_to"),
     functional.pad: _pad,
-    **dict.fromkeys([functional.dropout, functional.dropout1d, functional.dropout2d], _dropout),
+    **named(_dropout, "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"),
     functional.linear: _linear,
     **named(_matmul, "matmul", "__matmul__", "mm"),
+    **named(_addmm, "addmm"),
+    torch.einsum: _einsum,
     **named(partial(_activation, Activation.LEAKY_RELU), "relu"),
     **named(partial(_activation, Activation.SIGMOID), "sigmoid"),
     **named(partial(_activation, Activation.TANH), "tanh"),
@@ -334,6 +434,15 @@ READERS: dict[Any, Reader] = {
     **named(_elu, "elu"),
     **named(_gelu, "gelu"),
     **named(_softplus, "softplus"),
+    **named(_prelu, "prelu"),
+    **named(_glu, "glu"),
+    **named(_mish, "mish"),
+    **named(lambda r, input, inplace=False: _mul(r, _elu(r, input, _SELU_ALPHA), _SELU_SCALE), "selu"),
+    **named(lambda r, input: _leaky_relu(r, input, -1.0), "abs", "__abs__"),
+    **named(_clamp, "clamp", "clip", "clamp_min"),
+    **named(lambda r, input, max: _clamp(r, input, max=max), "clamp_max"),
+    **named(_hardtanh, "hardtanh"),
+    **named(lambda r, input, inplace=False: _clamp(r, input, 0.0, 6.0), "relu6"),
     **named(_add, "add", "__add__", "__radd__", "__iadd__"),
     **named(_sub, "sub", "__sub__", "__isub__"),
     **named(lambda r, input, other: _sub(r, other, input), "rsub", "__rsub__"),
@@ -343,7 +452,9 @@ READERS: dict[Any, Reader] = {
     **named(_pow, "pow", "__pow__", "square"),
     functional.batch_norm: _batch_norm,
     functional.layer_norm: _layer_norm,
+    functional.rms_norm: _rms_norm,
     functional.group_norm: _group_norm,
+    functional.instance_norm: _instance_norm,
     **named(_softmax, "softmax"),
     **named(_conv, "conv1d", "conv2d", "conv3d"),
     **named(_conv_transpose, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),

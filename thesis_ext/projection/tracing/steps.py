@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from thesis_ext._hooks import has_global_hooks, hooks_of
 from thesis_ext.projection.recording import Call, Lineage, leaves, map_leaves
 from thesis_ext.projection.tracing.builder import NotFusedError
 from thesis_ext.projection.tracing.readers import READERS
+
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)  # They only compute a weight, which the trace sees.
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,11 +160,13 @@ def _check_constant(tensor: Tensor, like: Tensor) -> None:
 
 
 def check_modules(modules: Sequence[nn.Module]) -> None:
-    """Hooks must really run, and the kernels would not run them."""
+    """Other hooks must really run, and the kernels would not run them."""
     if has_global_hooks():
         raise NotFusedError("global module hooks are registered")
     for module in modules:
         if isinstance(module, torch.jit.ScriptModule):
             raise NotFusedError("it is TorchScript")
-        if any(hooks_of(module)):
+        if any(hooks := hooks_of(module)) and not all(
+            isinstance(h, _WEIGHT_HOOKS) for own in hooks for h in own.values()
+        ):
             raise NotFusedError(f"its {type(module).__name__} has a hook")
