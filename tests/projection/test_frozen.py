@@ -174,3 +174,19 @@ def test_opcheck():
     torch.library.opcheck(
         export.project, (frozen._key, frozen.archive, x, None, None, x.exp().detach(), None, None, [])
     )
+
+
+@pytest.mark.parametrize("chosen", ["auto", "autograd"])
+def test_a_conditional_module_exports_before_its_first_call(chosen):
+    class Conditional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.body = nn.Embedding(4, 3), mlp(6, 16, 9)
+
+        def forward(self, t, label):
+            return self.body(torch.cat([t, self.embedding(label)], dim=1))
+
+    frozen, x = tx.ManifoldProjection(Conditional(), 3, backend=chosen).freeze(), normal(5, 9)
+    arguments = {"context": (torch.tensor([0, 1, 2, 3, 1]),)}
+    program = torch.export.export(frozen, (x,), arguments)
+    assert torch.equal(program.module()(x, **arguments), frozen(x, **arguments))

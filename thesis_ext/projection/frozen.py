@@ -90,7 +90,10 @@ class FrozenProjection(Projector):
         copies, inspection = [copy for _, copy in self._outside.pairs if copy.is_floating_point()], None
         like = copies[0].new_empty(0) if copies else torch.empty(0, device="cpu")
         with torch.inference_mode(False), torch.no_grad():
-            if isinstance(self.layer.problem().loss, CellLoss):
+            # A view keeps the real tensors, while torch.export puts fake ones in the modules.
+            problem = self.layer.problem().map(view := EvalView())
+            self._view = problem, [*view.tensors, *(part for part in problem if isinstance(part, Tensor))]
+            if isinstance(problem.loss, CellLoss):
                 with suppress(ValueError, AttributeError):  # It needs a context; or else the first call will say why.
                     inspection = self._inspect(Arguments.of(like, *[None] * 6))
                 if inspection is not None:
@@ -104,8 +107,7 @@ class FrozenProjection(Projector):
         self._key = export.register(self)
 
     def _inspect(self, arguments: Arguments) -> Inspection:
-        problem = self.layer.problem().map(view := EvalView())
-        own = [*view.tensors, *(part for part in problem if isinstance(part, Tensor))]
+        problem, own = self._view
         inspection = inspect_for(substitute(problem, self._outside.pairs), self._settings, arguments)
         if self._outside.add(inspection.tensors, own):
             inspection = inspect_for(substitute(problem, self._outside.pairs), self._settings, arguments)
@@ -168,7 +170,7 @@ class FrozenProjection(Projector):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_planners": {}, "_ready": None}
+        return {**super().__getstate__(), "_planners": {}, "_ready": None, "_view": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
