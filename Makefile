@@ -12,7 +12,7 @@ BUILD = THESIS_EXT_CUDA=$${THESIS_EXT_CUDA-$(if $(GPUS),,0)} TORCH_CUDA_ARCH_LIS
 test: BUILD = TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST-7.5 9.0 $(GPUS)}" \
 	CMAKE_ARGS="-DTX_WERROR=ON -DTX_SHIM=ON -DTX_SANITIZE=ON $(CMAKE_ARGS)"
 
-.PHONY: install demo test bench lint format clean gpu-check check-installs
+.PHONY: install demo docs test bench lint format clean gpu-check check-installs
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -27,13 +27,17 @@ install: $(VENV)/installed
 demo: install
 	$(VENV)/bin/thesis-ext demo
 
+# The site is build/site/index.html. A broken link, or a docstring that contradicts its signature, fails the build.
+docs: $(VENV)/installed
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build --strict
+
 lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
-test: lint
+test: lint docs
 	$(VENV)/bin/pytest
 	$(VENV)/bin/python tools/check_kernels.py
 	$(VENV)/bin/python -m tools.gpu_check --rehearse --brief --report build/rehearsal.json

@@ -59,7 +59,9 @@ class Forecaster:
         beta: The weight of the KL term, or several to choose from. By default 0.01, 0.1 and 1 are tried, where
             there are enough rows for a network to help.
         max_steps: The most training steps for each β. Training usually stops well before. Zero trains no network.
-        missing, keep, numeric: As for `read_series`. In newer frames, only what meant "no value" in the fit does so.
+        missing: More words and numbers that mean "no value". In newer frames, only what did so in the fit does.
+        keep: Numbers that are data although they look like a sentinel value, as for `read_series`.
+        numeric: Columns that are measurements although they look like identifiers or times.
         device: Where to train. Forecasts are always made on the CPU.
         distributed: Share each batch among the processes of the default torch.distributed group. Each must fit the
             same frame, and each ends with the same model.

@@ -64,7 +64,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
             [0, 1].
         false_alarm_rate: The share of normal rows that `predict` flags. A tenth of the rows, up to 1,000, are held out
             of training to set the threshold.
-        missing, keep, numeric: For a DataFrame, as for `read_table`.
+        missing: More words and numbers that mean "no value" in a DataFrame, as for `read_table`.
+        keep: Numbers in a DataFrame that are data although they look like a sentinel value.
+        numeric: Columns of a DataFrame that are measurements although they look like identifiers or times.
         random_state: A seed, a `RandomState`, or None.
         device: Where to train, and to project afterwards.
 
