@@ -175,7 +175,9 @@ def test_chunks_change_nothing(monkeypatch):
     whole = layer.solve(x, mask), layer.solve(x, init=init)
     monkeypatch.setattr(Fused, "chunk_jobs", lambda *_: 14)
     layer = tx.ManifoldProjection(decoder)
-    assert_close((layer.solve(x, mask), layer.solve(x, init=init)), whole, atol=0, rtol=0, equal_nan=True)
+    with mock.patch.object(Descent, "search", autospec=True, side_effect=Descent.search) as search:
+        assert_close((layer.solve(x, mask), layer.solve(x, init=init)), whole, atol=0, rtol=0, equal_nan=True)
+    assert search.call_count >= 2 * len(x) / 14
 
 
 @pytest.mark.parametrize("case", ["ordinary", "on the manifold", "a unit dwarfs the others", "masked, with a prior"])

@@ -1,4 +1,4 @@
-"""Faults that users of similar libraries have reported, each on both paths where it can occur on both."""
+"""Edge cases on which differentiable solvers commonly fail, each on both paths where it can occur on both."""
 
 import copy
 import gc
