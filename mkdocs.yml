@@ -46,7 +46,7 @@ validation:
 theme:
   name: material
   font: false  # Or else every page would fetch its fonts from another site.
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, toc.integrate]
 extra_css: [style.css]
 
 markdown_extensions:
@@ -68,12 +68,14 @@ plugins:
             allow_inspection: false
             extensions: [griffe_sphinx]  # Reads the `#:` comments on fields.
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {returns_multiple_items: false, returns_named_value: false, warn_missing_types: false}
             filters: ["!^_"]
+            line_length: 110
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_source: false
             show_symbol_type_toc: true

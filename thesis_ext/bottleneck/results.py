@@ -14,9 +14,9 @@ class StreamState(NamedTuple):
     class keeps its state in its own form. None is the state before the first step.
     """
 
-    step: int  # steps read so far
-    encoder: Any  # (batch, rows, hidden)
-    decoder: Any  # (batch, paths, rows, hidden), for each sampled path of z; the loss has one path
+    step: int  #: The steps read so far.
+    encoder: Any  #: (batch, rows, hidden)
+    decoder: Any  #: (batch, paths, rows, hidden), for each sampled path of z; the loss has one path
 
 
 class IBLoss(tuple[Tensor, Tensor, Tensor]):

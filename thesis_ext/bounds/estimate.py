@@ -32,8 +32,8 @@ class Estimate:
         certified: whether the limits hold with probability `level` for any number of runs, given the declared
             range. Otherwise they are Student-t approximations, which can cover far less often.
         level: the limits' confidence level.
-        train_error, test_error: the mean loss over all runs' training rows and test rows; None from `swap_bound`,
-            which tests no model.
+        train_error: the mean loss over all runs' training rows; None from `swap_bound`, which tests no model.
+        test_error: the same over their test rows.
     """
 
     value: float

@@ -29,8 +29,8 @@ class Losses:
     `measure` and `measure_estimator` make these, and you can too, from a training loop of your own.
 
     Attributes:
-        train, test: float64 arrays (runs, n) and (runs, n_test). A non-finite loss, or one outside `loss_range`, is
-            a `ValueError`.
+        train: a float64 array (runs, n). A non-finite loss, or one outside `loss_range`, is a `ValueError`.
+        test: likewise, (runs, n_test).
         loss_range: (low, high), known to hold for every sample and model; it makes the limits certified.
         scope: appended to each estimate's `target`, to say which population was sampled.
     """

@@ -21,14 +21,13 @@ class NothingToScore(ValueError):
 class Scores:
     """Errors in the target's units, and the share of values that fell inside their interval."""
 
-    summary: (
-        pd.DataFrame
-    )  # A row for "model" and each baseline; columns mae, mse, coverage and, for a long table, mase.
-    by_lead: pd.DataFrame  # The same columns, indexed by method and lead.
-    forecasts: int  # How many forecasts were scored.
-    start: pd.Timestamp  # The first and last time that could be scored.
-    end: pd.Timestamp
-    by_series: pd.DataFrame | None = None  # For a long table: the model's scores, indexed by the keys.
+    #: A row for "model" and each baseline; columns mae, mse, coverage and, for a long table, mase.
+    summary: pd.DataFrame
+    by_lead: pd.DataFrame  #: The same columns, indexed by method and lead.
+    forecasts: int  #: How many forecasts were scored.
+    start: pd.Timestamp  #: The first time that could be scored.
+    end: pd.Timestamp  #: The last.
+    by_series: pd.DataFrame | None = None  #: For a long table: the model's scores, indexed by the keys.
 
     def verdict(self) -> str:
         """One sentence that says whether the best baseline's mean absolute error is lower than the model's.

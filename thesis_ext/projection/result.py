@@ -7,8 +7,11 @@ from torch import Tensor
 
 
 class Status(IntEnum):
-    """Why the solver stopped on a point. The values are those of `Status` in csrc/core/solver.h."""
+    """Why the solver stopped on a point."""
 
+    # The values are those of `Status` in csrc/core/solver.h.
+
+    #: At a local minimum, to the solver's tolerance.
     CONVERGED = 0
     #: The answer is usable but may improve: raise `max_evaluations`, or give Adam more steps.
     OUT_OF_STEPS = 1

@@ -72,7 +72,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     Attributes:
         layer_: The `ManifoldProjection`, on flat float32 rows in scaled units. Move it to a GPU to project there.
-        latent_dim_, activation_, scale_, output_: The settings as resolved.
+        latent_dim_: That setting as resolved; likewise `activation_`, `scale_` and `output_`.
         columns_: The names of the modelled columns, or None after fitting an array.
         markers_: The words and sentinel values that meant "no value" in each column. Later frames have no others.
         categories_: The levels of each categorical column that is modelled.
