@@ -6,7 +6,7 @@
 from thesis_ext.projection.tracing.builder import NotFusedError
 from thesis_ext.projection.tracing.contexts import ContextReader
 from thesis_ext.projection.tracing.lowering import Lowered, lower
-from thesis_ext.projection.tracing.readers import Replay
+from thesis_ext.projection.tracing.replay import Replay
 from thesis_ext.projection.tracing.steps import Trace, check_modules, trace
 
 __all__ = ["ContextReader", "Lowered", "NotFusedError", "Replay", "Trace", "check_modules", "lower", "trace"]

@@ -10,7 +10,9 @@ from thesis_ext._ops.program import Dense, Kind, Program, chain
 from thesis_ext.projection.recording import map_leaves
 from thesis_ext.projection.tracing.builder import Builder, Cells, NotFusedError
 from thesis_ext.projection.tracing.contexts import ContextPart, ContextReader
-from thesis_ext.projection.tracing.readers import READERS, Reading, inline
+from thesis_ext.projection.tracing.readers import READERS
+from thesis_ext.projection.tracing.reading import Reading
+from thesis_ext.projection.tracing.replay import inline
 from thesis_ext.projection.tracing.simplify import simplify
 from thesis_ext.projection.tracing.steps import Constant, FromContext, Result, Trace
 
