@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from thesis_ext.projection.losses import L1, Huber
-from thesis_ext.projection.plan import Plan, Planner, Request
+from thesis_ext.projection.plan import Plan, Planner
 from thesis_ext.projection.problem import Batch, Problem
+from thesis_ext.projection.request import Request
 from thesis_ext.projection.result import Status
 from thesis_ext.projection.solve import solve
 from thesis_ext.projection.solvers import QuasiNewtonSolver

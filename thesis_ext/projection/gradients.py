@@ -15,8 +15,9 @@ from thesis_ext.projection.finishing import Answers, Minima, finish
 from thesis_ext.projection.hessian import DIRECT_LIMIT
 from thesis_ext.projection.implicit import Block, Upstream, add, check_twice_differentiable, is_stationary, pull_back
 from thesis_ext.projection.losses import L1
-from thesis_ext.projection.plan import Planner, Request
+from thesis_ext.projection.plan import Planner
 from thesis_ext.projection.problem import Batch, Problem
+from thesis_ext.projection.request import Request
 from thesis_ext.projection.solve import Solution, has_failed
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops.descent import CLOSE_FIT, Method
+from thesis_ext._ops.descent import Method
 from thesis_ext._ops.program import as_layers
 from thesis_ext.projection import low_rank
 from thesis_ext.projection.anchors import LinearMap
@@ -19,50 +19,31 @@ from thesis_ext.projection.default_prior import DefaultPrior, underdetermined
 from thesis_ext.projection.folding import Folding, fold
 from thesis_ext.projection.fusion import fuse, lower_snapshot
 from thesis_ext.projection.latent_space import MOST_PRECONDITIONED, LatentSpace, find_balance
-from thesis_ext.projection.losses import L1, L2, CellLoss
+from thesis_ext.projection.losses import L2, CellLoss
 from thesis_ext.projection.problem import Batch
+from thesis_ext.projection.request import Request, inspect_weights
 from thesis_ext.projection.snapshot import Snapshot
 from thesis_ext.projection.solvers import AdamSolver, Solver
 from thesis_ext.projection.starts import NearestAnchors, Starts
 from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anchors, typical_draw
+from thesis_ext.projection.tolerance import choose_method
 from thesis_ext.projection.tracing import Lowered
 
 _GUESS_FROM_DIM = 8  # From here a sample of anchors has gaps, and a linear guess often starts nearer.
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
 _QUANTIZED_TOLERANCE = 5e-5  # The tightest that a search in 16 bits brings most rows near.
-_CAUTION = 0.01  # The default tolerance is at most this times the root of the preconditioner's reliability,
-_TIGHTEST = 1e-6  # but no tighter than float32 can reach.
-_RELIABLE, _WARY_CLOSE_FIT = 1e-2, 0.5  # Below that reliability, it also tightens for all but the roughest fits.
-# Where the survey's model of the objective is poor, the solver stops early: at L1's kinks, under a user's loss, which
-# may have kinks or a large offset, and through a row's own operator, which the preconditioner has not seen.
-_ROUGH_TOLERANCE = 2e-4
-_BLIND_TOLERANCE = 5e-5  # With no survey at all, it stops earlier still.
 _NUDGE = 0.01  # In units of the latents' spread. At the very centre a decoder may be singular, or symmetric.
 _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a large one, the centre does better.
 _NEARLY_SINGULAR = 2e-5  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
 _THOROUGH_STARTS = 4  # so this many run to their end.
-_SOME_ANCHORS, _FEW_ANCHORS = 1024, 256
-_PATIENT = 100
-_UNEVEN = 300  # A row's largest weight over their geometric mean.
+_SOME_ANCHORS, _FEW_ANCHORS = 1024, 256  # Beside the guess: for a whole row, and for one with weights.
+_PATIENT = 100  # Under a smaller budget, a stand-in would leave the decoder itself too few evaluations.
 _SURVEY_ROWS = 200  # About how many latents are decoded to find their scale.
 _ROWS_SAVED = 10  # About how many decoded latents a preconditioner saves each row.
 NOT_WARM = (
     "call the layer once before capturing it in a CUDA graph, with the same options and arguments, "
     "or capture layer.freeze()"
 )
-
-
-class Request(NamedTuple):
-    """What about a call decides its plan."""
-
-    init: bool = False
-    own_operator: bool = False
-    prior_mean: bool = False
-    weighted: bool = False
-    incomplete: bool = False  # Some cell is not observed, or has no weight.
-    underdetermined: bool = False  # Some row may need the default prior.
-    uneven: bool = False  # Some weights may dwarf the rest, which the preconditioner does not know.
-    few_rows: bool = False  # Too few to repay a survey, unless the decoder is a fused MLP.
 
 
 class Plan(NamedTuple):
@@ -115,7 +96,7 @@ class Planner:
         fused = self.fused_for(own_operator)
         cheap = self.frozen or (fused is not None and fused.sites == 1)
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
-        has_zeros, uneven = (False, False) if batch.weight is None else _spread(batch.weight)
+        has_zeros, uneven = (False, False) if batch.weight is None else inspect_weights(batch.weight)
         incomplete = has_zeros or not batch.complete
         weighted, has_mean = batch.weight is not None, batch.prior_mean is not None
         return Request(batch.init is not None, own_operator, has_mean, weighted, incomplete, needy, uneven, few_rows)
@@ -191,7 +172,8 @@ class Planner:
         count, race = self._count_starts(request, solver, searched)
         starts = self._starts(request, solver, searched, count, gains)
         balanced = self._balanced(request, solver, searched) if searched and balances and gains is None else None
-        method = self._method(solver, survey if searched or not request.few_rows else None, request)
+        surveyed, outputs = survey if searched or not request.few_rows else None, max(self.cells, self.outputs)
+        method = choose_method(solver, request, self.space, self._loss, outputs, surveyed, self.snapshot.anchors)
 
         is_loose = not (request.init or balanced) and method.fields.get("tolerance", 0) >= _QUANTIZED_TOLERANCE
         approximate = bool(fused and is_loose and fused.approximation)
@@ -201,7 +183,6 @@ class Planner:
             shared = survey.typical_predictions if survey and not request.own_operator else None
             default_prior = DefaultPrior(self._typical, shared)
         jobs = backend.chunk_jobs(method, self.cells)
-        # Under a small budget, the stand-in would leave the decoder itself too few evaluations.
         is_patient = method.name == "quasi_newton" and method.max_evaluations >= _PATIENT
         begins_cheaply = self.frozen and is_patient and searched and fused is self.fused and not balanced
         stand_in = self._stand_in if begins_cheaply and gains is None else None
@@ -270,29 +251,6 @@ class Planner:
         given = [] if self.snapshot.anchors is None else [shuffled(self.space, self.snapshot.anchors, count)]
         return torch.cat([mean + _NUDGE * offsets[:1], *given, mean + offsets[1:]])[:count]
 
-    def _method(self, solver: Solver, survey: Survey | None, request: Request) -> Method:
-        space, known_loss = self.space, isinstance(self._loss, CellLoss)
-        where = space.dim, space.dtype, space.device
-        make = partial(Method, bounds=space.bounds, non_negative=known_loss)
-        if isinstance(solver, AdamSolver):
-            return make("adam", *where, max_evaluations=solver.steps + 1, table=solver.schedule())
-        table, (budget, tolerance) = None, solver.limits(max(self.cells, self.outputs), space.dtype)
-        close_fit = CLOSE_FIT
-        if survey and space.dim <= MOST_PRECONDITIONED:
-            table = survey.preconditioner
-            if solver.tol is None and tolerance > _TIGHTEST:
-                tolerance = min(tolerance, max(_TIGHTEST, _CAUTION * math.sqrt(survey.reliability)))
-                close_fit = close_fit if survey.reliability >= _RELIABLE else _WARY_CLOSE_FIT
-        elif space.dim <= MOST_PRECONDITIONED and (given := typical_anchors(space, self.snapshot.anchors)):
-            table = given.spread.square().diag()
-        if solver.tol is None and (not known_loss or self._loss == L1() or request.own_operator):
-            tolerance = min(tolerance, _ROUGH_TOLERANCE if survey else _BLIND_TOLERANCE)
-        if solver.tol is None and request.uneven:
-            tolerance = min(tolerance, _TIGHTEST)
-        return make(
-            "quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, close_fit=close_fit, table=table
-        )
-
     @property
     def _loss(self) -> object:
         return self.snapshot.inspection.problem.loss
@@ -341,16 +299,6 @@ class Planner:
         return typical_anchors(self.space, self.snapshot.anchors) or typical_draw(
             self.space, torch.ones_like(self.prior)
         )
-
-
-def _spread(weight: Tensor) -> tuple[bool, bool]:
-    """Whether any weight is zero, and whether a row's are very uneven. A CUDA graph must allow for both."""
-    if cuda.is_capturing(weight.device):
-        return True, True
-    logs = weight.log()
-    has_zeros = not math.isfinite(logs.sum().item())
-    usual = logs.where(weight > 0, torch.nan).nanmean(1) if has_zeros else logs.mean(1)
-    return has_zeros, bool((logs.amax(1) - usual > math.log(_UNEVEN)).any())
 
 
 def _range(sample: Tensor) -> tuple[Tensor, Tensor]:
