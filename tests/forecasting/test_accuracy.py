@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from thesis_ext import Forecaster, read_series
+from thesis_ext.forecasting.intervals import half_widths
 
 from .series import daily_wave, framed, hasty, squared_driver
 
@@ -130,6 +131,19 @@ def test_a_forecast_goes_below_zero_only_if_its_series_has():
     forecaster = hasty(5).fit(cooling)
     assert forecaster.predict(cooling).min().min() == 0
     np.testing.assert_allclose(forecaster.predict(cooling - 0.2)["mean"], -0.1 * np.arange(2, 7), atol=0.01)
+
+
+def test_an_interval_is_stretched_to_zero_only_if_its_series_has_been_there():
+    frame = framed(np.random.RandomState(0).uniform(1, 100, 2000), "D")
+    assert hasty(3, level=0.85).fit(frame).predict(frame)["lower"].between(1, 10).all()
+    frame.iloc[500] = 0
+    assert (hasty(3, level=0.85).fit(frame).predict(frame)["lower"] == 0).all()
+
+
+def test_calibration_errors_that_are_many_outweigh_the_training_rows():
+    calm, wild = np.random.RandomState(0).standard_normal((2, 5000, 1)) * [[[1]], [[2]]]
+    assert half_widths(calm, wild, 5000, 0.9) == pytest.approx(1.645, rel=0.03)
+    assert half_widths(calm[:10], wild, 10, 0.9) > 3
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

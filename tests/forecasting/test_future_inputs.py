@@ -44,6 +44,34 @@ def test_an_effect_may_bend_and_depend_on_the_hour():
     assert np.abs(Forecaster("y", 24).fit(frame).predict(frame)["mean"] - truth[900:]).mean() < 0.7
 
 
+def test_an_effect_may_grow_with_the_series():
+    rng = np.random.RandomState(0)
+    promo = (rng.rand(314) < 0.3).astype(float)
+    truth = np.linspace(30, 200, 314) * (1 + 0.5 * promo)
+    frame = framed(np.r_[truth[:300] + rng.standard_normal(300), np.full(14, np.nan)], "D", promo=promo)
+    forecaster = Forecaster("y", 14).fit(frame)
+    np.testing.assert_allclose(forecaster.predict(frame)["mean"], truth[300:], rtol=0.04)
+
+
+def test_a_growing_effect_reads_no_later_value_of_the_target():
+    promo = np.random.RandomState(0).rand(307) < 0.3
+    frame = framed(np.linspace(30, 200, 307) * (1 + 0.5 * promo), "D", promo=promo)
+    forecaster = Forecaster("y", 7, future="promo").fit(frame.iloc[:300])
+    forecast = forecaster.predict(frame.assign(y=frame["y"].iloc[:300]))
+    frame.iloc[300:, 0] = 0.0
+    assert forecaster.evaluate(frame).summary.loc["model", "mae"] == pytest.approx(forecast["mean"].mean())
+
+
+@pytest.mark.parametrize(
+    ("on", "off", "future", "message"),
+    [(1.0, np.nan, "promo", "if an empty cell means 0"), ("yes", "no", None, "'promo' holds text")],
+)
+def test_plans_that_cannot_be_used_are_warned_of(on, off, future, message):
+    frame, _ = promoted()
+    with pytest.warns(UserWarning, match=message):
+        Forecaster("y", 7, future=future).fit(frame[["y"]].assign(promo=np.where(frame["promo"], on, off)))
+
+
 def test_the_network_reads_the_inputs_as_side_information(tmp_path):
     """No sum of one function of each input gives their product."""
     a, b, noise = np.random.RandomState(0).standard_normal((3, 1500))

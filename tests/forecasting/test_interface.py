@@ -202,6 +202,37 @@ def test_a_damaged_model_file_is_refused_in_one_line(tmp_path, damage):
         Forecaster.load(tmp_path / "model")
 
 
+def floats_in(value):
+    """The container and the key of every float among nested settings."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, dict | list):
+            yield from floats_in(item)
+        elif isinstance(item, float):
+            yield value, key
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_no_number_in_the_settings_may_be_nan_even_under_a_fresh_checksum(tmp_path, damage):
+    table = pd.concat({"a": squared_driver(90), "b": squared_driver(80)}, names=["n", "time"])
+    hasty(2, series="n", future="x", max_steps=2).fit(table).save(tmp_path / "model")
+    tensors, settings = load_model(tmp_path / "model", "forecaster")
+    numbers = list(floats_in(settings))
+    assert any(owner is settings["model"]["layout"]["changes"] for owner, _ in numbers)
+    for owner, key in numbers:
+        kept, owner[key] = owner[key], damage
+        save_model(tmp_path / "damaged", "forecaster", tensors, settings)
+        owner[key] = kept
+        with pytest.raises(ValueError, match="is damaged"):
+            Forecaster.load(tmp_path / "damaged")
+
+
+def test_a_model_of_noise_keeps_its_latest_lags_and_may_name_nan_as_missing(tmp_path):
+    noise = framed(np.random.RandomState(0).standard_normal(200))
+    hasty(6, missing=np.nan).fit(noise).save(tmp_path / "model")
+    assert Forecaster.load(tmp_path / "model").report_["ridge_inputs"] == ["latest lags"]
+    assert load_model(tmp_path / "model", "forecaster")[0]["ridge"].shape == (3, 6)
+
+
 @pytest.mark.parametrize(
     "options",
     [

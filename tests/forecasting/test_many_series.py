@@ -86,6 +86,30 @@ def test_new_and_tiny_series_are_forecast_beside_the_others(fitted):
     np.testing.assert_allclose(forecast.loc["tiny", "mean"], np.repeat([4, 9], 6), rtol=0.3)
 
 
+def widths(table):
+    return pooled().fit(table).predict(table).eval("upper - lower")
+
+
+def test_a_spike_does_not_widen_its_series_intervals():
+    table, _ = shops()
+    spiked = table.copy()
+    spiked.loc[table.query("town == 'a' and shop == 0").index[-8], "y"] *= 1e4
+    np.testing.assert_allclose(widths(spiked), widths(table), rtol=0.2)
+
+
+@pytest.mark.parametrize(("count", "start"), [(1, 112), (24, 120)], ids=["one starts to move", "most never do"])
+def test_series_that_stand_still_do_not_change_the_others_intervals(count, start):
+    table, _ = shops()
+    still = pd.DataFrame({"town": "c", "month": MONTHS[:120], "y": 50.0 * (np.arange(120) > start)})
+    both = pd.concat([table, *(still.assign(shop=shop) for shop in range(count))])
+    np.testing.assert_allclose(widths(both).drop("c"), widths(table), rtol=0.35)
+
+
+def test_two_values_that_lie_close_by_chance_do_not_give_a_narrow_interval(fitted):
+    new = pd.DataFrame({"town": "c", "shop": 0, "month": MONTHS[:2], "y": [100, 100.01]})
+    assert (fitted.predict(new).eval("upper - lower") > 20).all()
+
+
 def test_a_fit_reads_a_bounded_sample_and_still_serves_every_series(monkeypatch):
     monkeypatch.setattr(layout, "MOST_STEPS", 2000)
     table, truth = shops(60)

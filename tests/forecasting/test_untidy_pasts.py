@@ -27,6 +27,43 @@ def test_a_change_of_level_neither_runs_on_nor_is_undone(after, falling, flat):
         assert linear(28).fit(frame).predict(frame)["mean"].between(0.7 * after, 1.5 * after).all()
 
 
+def jumped(ago, factor=0.4, offset=0.0, back=0):
+    """Eight years of months whose level moved `ago` rows before the end and came `back`; and the next year's truth."""
+    steps = np.arange(108)
+    moved = (steps >= 96 - ago) & (steps < (96 - back if back else 108))
+    truth = 100 * (1 + 0.2 * np.sin(steps * np.pi / 6)) * np.where(moved, factor, 1) + offset * moved
+    return framed(truth[:96] * (1 + 0.02 * np.random.RandomState(0).standard_normal(96)), "MS"), truth[96:]
+
+
+@pytest.mark.parametrize(("ago", "factor", "offset"), [(5, 0.4, 0), (8, 3, 0), (14, 0.1, 0), (6, 0, 0), (6, 1, -200)])
+def test_a_jump_of_under_two_seasons_is_followed_with_its_pattern(ago, factor, offset):
+    frame, truth = jumped(ago, factor, offset)
+    with pytest.warns(UserWarning, match="level has changed"):
+        np.testing.assert_allclose(linear(12).fit(frame).predict(frame)["mean"], truth, rtol=0.06, atol=1e-6)
+
+
+def test_the_interval_spans_both_levels_until_a_jump_is_sure_to_last():
+    (frame, truth), (_, before) = jumped(3), jumped(3, factor=1)
+    with pytest.warns(UserWarning, match="level has changed"):
+        forecast = linear(12).fit(frame).predict(frame)
+    assert (forecast["lower"] < truth).all() and (forecast["upper"] > before).all()
+
+
+@pytest.mark.filterwarnings("ignore:the level has changed")
+def test_a_jump_that_has_been_undone_is_not_followed():
+    frame, truth = jumped(9, back=5)
+    assert linear(12).fit(frame).predict(frame)["mean"].mean() == pytest.approx(truth.mean(), rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_forecasts_around_a_jump_read_no_later_row():
+    frame, _ = jumped(8)
+    forecaster = linear(1).fit(frame.iloc[:84])
+    means = [forecaster.predict(frame.iloc[:rows])["mean"].item() for rows in range(84, 96)]
+    expected = (frame["y"].iloc[84:] - means).abs().mean()
+    assert forecaster.evaluate(frame).summary.loc["model", "mae"] == pytest.approx(expected)
+
+
 @pytest.mark.filterwarnings("ignore:the level has changed")
 def test_the_pedestrians_of_a_lockdown_stay_near_their_new_level(data_dir):
     frame = read_series(data_dir / "series" / "example_pedestrians_covid.csv").loc[:"2020-04-20"]
@@ -43,6 +80,23 @@ def test_a_spike_is_not_echoed(row, size, rows):
     expected = linear(24).fit(frame).predict(frame)
     frame.iloc[row : row + rows, 0] += size
     np.testing.assert_allclose(linear(24).fit(frame).predict(frame), expected, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("values", "freq"),
+    [
+        (100 + 20 * (np.arange(10) % 4 == 1) + np.random.RandomState(0).standard_normal(10), "QS"),
+        (100 + np.random.RandomState(0).standard_normal(9), "YS"),
+        (np.random.RandomState(0).poisson(0.05, 300), "D"),
+        (np.full(100, 5.0), "D"),
+        (100 + 30 * (np.arange(100) % 7 > 4), "D"),
+    ],
+    ids=["ten quarters", "nine years", "sparse", "constant", "exact"],
+)
+def test_a_spike_is_not_echoed_where_the_series_is_short_or_hardly_moves(values, freq):
+    frame = framed(np.where(np.arange(len(values)) == len(values) - 3, 5000.0, values), freq)
+    forecaster = linear(8).fit(frame)
+    assert forecaster.report_["spikes"] == 1 and forecaster.predict(frame)["upper"].max() < 1.5 * values.max()
 
 
 def test_a_spike_in_the_last_row_is_warned_of_and_scored():
@@ -93,6 +147,21 @@ def test_mistyped_years_do_not_move_the_forecast(freq, years):
     with pytest.warns(UserWarning, match=f"mistyped, and left out: '{years[0]}"):
         forecast = linear(3).fit(mistyped).predict(mistyped)
     assert_frame_equal(forecast, linear(3).fit(without).predict(without))
+
+
+@pytest.mark.parametrize(("freq", "rows"), [("D", [150]), ("D", range(150, 157)), ("W", [280])])
+def test_rows_that_fit_a_gap_in_an_earlier_year_are_mistyped(freq, rows):
+    frame = daily_wave(300, freq=freq)
+    without, moved = frame.drop(frame.index[rows]), frame.iloc[rows].shift(freq=pd.DateOffset(years=1))
+    forecaster = linear(3).fit(without)
+    with pytest.warns(UserWarning, match="mistyped"):
+        assert_frame_equal(forecaster.predict(pd.concat([without, moved])), forecaster.predict(without))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_series_may_resume_after_a_break():
+    frame = daily_wave(400, freq="D").iloc[np.r_[0:150, 151:300, 399]]
+    assert linear(3).fit(frame).predict(frame).index[0] == frame.index[-1] + pd.Timedelta(days=1)
 
 
 @pytest.mark.parametrize(("freq", "season"), [("QS", 4), ("D", 7), ("MS", 12), ("h", 24), ("W", 52)])

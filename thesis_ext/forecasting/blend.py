@@ -3,17 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from scipy import optimize
 
 from .arrays import Floats, Ints
 from .grid import Grid
-from .layout import WINDOW
 from .local import Local, Repeat
 from .ridge import Choice, Ridge, log_error
 
 _BANDS = 4  # Stretches of the horizon that get weights of their own.
-_SUSPECT, _FAILED = 1.5, 2.5
 
 
 @dataclass(frozen=True)
@@ -48,41 +45,6 @@ def blend_weights(choice: Choice, horizon: int) -> Floats:
         weights[contends] = [np.interp(leads, centres, each) for each in np.transpose(shares)]
     weights[0] += 1 - weights.sum(axis=0)
     return weights
-
-
-def level_shift(grid: Grid, origins: Ints) -> Floats:
-    """How far the latest season's mean lies from that of all the values that a forecast reads, in volatilities."""
-    layout = grid.layout
-    latest, longer = (
-        _moving_mean(grid.filled, origins, steps)
-        for steps in (min(max(layout.fill_season, 7), layout.reach), layout.reach)
-    )
-    # The shift itself raises the volatility, so an earlier one counts if it is lower.
-    return np.abs(latest - longer) / np.minimum(grid.volatility[origins], grid.volatility[origins - WINDOW])
-
-
-def usual_shift(grid: Grid, origins: Ints) -> float:
-    """The `level_shift` that these origins seldom pass. One step's change never does, nor a sparse count's few."""
-    least = (1 + 2 * grid.layout.stillness) * grid.layout.changes[0]
-    return max(float(np.quantile(level_shift(grid, origins), 0.95)), least)
-
-
-def shift_share(grid: Grid, origins: Ints, usual: float | None) -> Floats:
-    """The local forecast's share, (origins,), where the level has shifted by more than the regression has learnt from.
-
-    Such a shift makes the regression extrapolate: it pulls the series back, or carries the change on for ever.
-    """
-    return takeover(level_shift(grid, origins) / usual) if usual else np.zeros(len(origins))
-
-
-def _moving_mean(values: Floats, origins: Ints, steps: int) -> Floats:
-    first = origins[0] - steps
-    return pd.Series(values[first : origins[-1] + 1]).rolling(steps).mean().to_numpy()[origins - first]
-
-
-def takeover(ratios: Floats) -> Floats:
-    """The share of a safer forecast, by how many times its norm a sign of trouble is."""
-    return ((ratios - _SUSPECT) / (_FAILED - _SUSPECT)).clip(0, 1)
 
 
 def _best_weights(folds: list[Floats]) -> Floats:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 import numpy as np
+import pandas as pd
 
 from .arrays import Floats, Ints
 from .grid import Grid
@@ -28,6 +29,7 @@ class Effect:
     penalty: float
     weights: list[float] = field(default_factory=list)
     gains: dict[str, float] = field(default_factory=dict)  # In a long table: how strongly each series responds.
+    relative: bool = False  # Whether the effects grow with the target's level.
 
     def values(self, grid: Grid) -> Floats:
         """The effect on the scaled target, (steps,)."""
@@ -53,6 +55,8 @@ class Effect:
     def _regressors(self, grid: Grid) -> Floats:
         bends = [(column[:, None] - knots).clip(0) for column, knots in zip(grid.inputs.T, self.knots, strict=True)]
         x = np.hstack([grid.inputs, *bends])
+        if self.relative:
+            x *= _known_level(grid)[:, None]
         waves = grid.waves(np.arange(len(x)), "day", 3).T if self.daily else np.empty((0, len(x)))
         return np.hstack([x, *(x * wave[:, None] for wave in waves)])
 
@@ -67,19 +71,30 @@ def choose_effect(grid: Grid) -> Effect:
     # Rows much closer than the horizon would show only an input's first, quick effect.
     seasons = {min((layout.horizon + 1) // 2, layout.reach), *layout.seasons}
     for (bends, daily), season in product(forms, sorted(seasons)):
-        if (daily or any(bends)) and (len(bends) + sum(map(len, bends))) * (1 + 6 * daily) > _MOST_REGRESSORS:
-            continue
-        x, y, _ = _surprises(grid, Effect(bends, daily, season, 0.0)._regressors(grid), season)
-        folds = [
-            (a, b, a.T @ a, a.T @ b) for a, b in zip(np.array_split(x, FOLDS), np.array_split(y, FOLDS), strict=True)
-        ]
-        gram, moments = x.T @ x, x.T @ y
-        for penalty in _PENALTIES:
-            penalties = np.full(len(gram), penalty)
-            loss = sum(np.sum((b - a @ solve(gram - aa, moments - ab, penalties)) ** 2) for a, b, aa, ab in folds)
-            if len(y) > FOLDS and loss / len(y) < 0.99 * least:
-                best, least = Effect(bends, daily, season, penalty), loss / len(y)
-    return best
+        if not (daily or any(bends)) or (len(bends) + sum(map(len, bends))) * (1 + 6 * daily) <= _MOST_REGRESSORS:
+            best, least = _better(grid, Effect(bends, daily, season, 0.0), best, least)
+    return _better(grid, replace(best, relative=True), best, least)[0] if layout.floored else best
+
+
+def _better(grid: Grid, form: Effect, best: Effect, least: float) -> tuple[Effect, float]:
+    """`form` at its best penalty, and its loss; unless that is hardly below `least`, the loss of `best`."""
+    x, y, _ = _surprises(grid, form._regressors(grid), form.season)
+    folds = [(a, b, a.T @ a, a.T @ b) for a, b in zip(np.array_split(x, FOLDS), np.array_split(y, FOLDS), strict=True)]
+    gram, moments = x.T @ x, x.T @ y
+    for penalty in _PENALTIES:
+        penalties = np.full(len(gram), penalty)
+        loss = sum(np.sum((b - a @ solve(gram - aa, moments - ab, penalties)) ** 2) for a, b, aa, ab in folds)
+        if len(y) > FOLDS and loss / len(y) < 0.99 * least:
+            best, least = replace(form, penalty=penalty), loss / len(y)
+    return best, least
+
+
+def _known_level(grid: Grid) -> Floats:
+    """How far the target's recent median lay above zero a horizon earlier, when each place was first forecast."""
+    layout, heights = grid.layout, pd.Series(grid.actual - grid.smoother.zero)
+    medians = heights.rolling(max(3 * layout.seasons[0], 24), min_periods=1).median().where(heights.notna())
+    held = medians.groupby(grid.series).ffill().groupby(grid.series).shift(layout.horizon)
+    return held.groupby(grid.series).bfill().to_numpy(np.float64)
 
 
 def _surprises(grid: Grid, regressors: Floats, season: int) -> tuple[Floats, Floats, Ints]:

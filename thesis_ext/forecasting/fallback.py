@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from .arrays import Floats, Ints
-from .blend import Blend, takeover
+from .blend import Blend
 from .grid import Grid
+from .level_changes import takeover
 from .local import Repeat
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from .arrays import Floats, Ints, chunks, sample
-from .blend import Blend, blend_weights, usual_shift
+from .blend import Blend, blend_weights
 from .effect import choose_effect
 from .grid import Grid, build_grid
 from .history import History
 from .intervals import half_widths
-from .layout import fitted_rows, plan_layout, usual_rows
+from .layout import WINDOW, fitted_rows, plan_layout, usual_rows
+from .level_changes import usual_shift
 from .local import Repeat
 from .model import METHODS, Model, prepared
 from .ridge import choose_ridge, fit_ridge, log_error
@@ -124,11 +125,19 @@ def _best_season(grid: Grid, origins: Ints) -> Repeat:
 def _relative_errors(model: Model, grid: Grid, origins: Ints) -> dict[str, Floats]:
     leads = np.arange(1, model.layout.horizon + 1)
     errors = {name: [np.empty((0, len(leads)))] for name in METHODS}
+    origins = _moving(grid, origins) if model.layout.series else origins
     for part in chunks(sample(origins, _CALIBRATION_ERRORS // max(len(leads), 250))):
         future = grid.future(part, leads) + grid.effect[part[:, None] + leads]
         for name, (mean, spread) in model.raw_forecasts(grid, part).items():
             errors[name].append((future - mean) / spread)
     return {name: np.concatenate(parts) for name, parts in errors.items()}
+
+
+def _moving(grid: Grid, origins: Ints) -> Ints:
+    """The origins whose series has moved of late, if there are any. A still one is exact or far off, unlike others."""
+    moves = np.cumsum(np.diff(grid.filled, prepend=0) != 0)
+    moving = (moves[origins] > moves[origins - WINDOW + 1]) & ~np.isnan(grid.target[origins + 1])
+    return origins[moving] if moving.any() else origins
 
 
 def _data_report(whole: History, history: History, grid: Grid, end: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`Forecaster`: checks its arguments, then fits, forecasts, backtests and saves."""
 
 import copy
+import json
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
@@ -111,7 +112,11 @@ class Forecaster:
                 if `beta` is one number, and the code collapses under it.
         """
         history = self._read(frame, self._given())
-        return self._fit(history, self._known_ahead(history))
+        self._fit(history, future := self._known_ahead(history))
+        if flat := [name for name in future if name not in self.report_["future"]]:
+            problem = f"{listing(flat)} has never varied, so its effect is unknown and its planned values are not used"
+            warnings.warn(f"{problem}; if an empty cell means 0, fill it in", stacklevel=2)
+        return self
 
     def predict(self, frame: Frame) -> pd.DataFrame:
         """Forecast the `horizon` steps after the target's last value in `frame`, in each series, without training.
@@ -195,7 +200,7 @@ class Forecaster:
         self._fitted()
         report = self.report_
         linear = f"The forecast blends ridge regression ({report['ridge_share']:.0%}) with local forecasts"
-        if not report["ridge_inputs"]:
+        if not report["ridge_inputs"] or report["ridge_share"] < 0.005:
             linear = "The forecast smooths and repeats the past"
         if future := self._fitted().layout.future:
             linear += f", and takes in {listing(future)} as known ahead"
@@ -223,6 +228,10 @@ class Forecaster:
     @classmethod
     def _rebuild(cls, tensors: dict[str, torch.Tensor], settings: dict[str, Any]) -> Self:
         forecaster = cls(**settings["forecaster"])
+        try:  # The arguments have just been checked, and `missing` may name NaN.
+            json.dumps([settings["model"], settings["report"]], allow_nan=False)
+        except ValueError:
+            raise ValueError("its settings hold NaN or an infinity") from None
         forecaster._model = Model.from_parts(tensors, settings["model"], forecaster.level)
         forecaster.report_ = report = settings["report"]
         report.setdefault("markers", report.pop("missing_codes", {}))  # Format 1 has the latter.
@@ -254,6 +263,10 @@ class Forecaster:
         if unused := [name for name in given if name not in found]:
             problem = f"the values of {listing(unused)} after the target's last one are not used"
             warnings.warn(f"{problem}; to use them, give one for each step of the horizon", stacklevel=3)
+        text = [name for name, reason in history.reading.left_out.items() if reason.startswith("text")]
+        if text and not given and history.ahead.sum() >= self.horizon * len(history.keys):
+            problem = f"the rows after the target's last value are not used, since {listing(text)} holds text"
+            warnings.warn(f"{problem}; give plans as numbers or booleans, or pass future=[]", stacklevel=3)
         return found
 
     def _covers_horizon(self, history: History, column: str) -> Bools:
@@ -271,7 +284,7 @@ class Forecaster:
         earliest = history.times_before_end((history.counts - (1 if history.keyed else model.rows_needed)).clip(0))
         return score_model(model, history, after.where(after > earliest, earliest))
 
-    def _fit(self, history: History, future: list[str]) -> Self:
+    def _fit(self, history: History, future: list[str]) -> None:
         _check_rows(history, LEAST_ROWS, "a forecast")
         world = World.of(self.distributed)
         arrays = history.index.to_numpy("M8[us]"), history.series, history.table.to_numpy()
@@ -287,7 +300,6 @@ class Forecaster:
                 "ignores its inputs; give a smaller beta, or none, to have one chosen"
             )
         self._model, self.report_ = model, report
-        return self
 
     def _given(self) -> TableOptions:
         return {"missing": self.missing, "keep": self.keep, "numeric": as_list(self.numeric) + (self.future or [])}

@@ -10,7 +10,7 @@ from thesis_ext.io.columns import find_column
 
 from .arrays import Bools, Floats, Ints
 from .history import History
-from .layout import CYCLE_SECONDS, Layout, scale_series
+from .layout import CYCLE_SECONDS, LEAST_ROWS, Layout, scale_series
 from .smoothing import Smoother
 
 _MOST_DEVIATIONS = 6.0  # Other columns are clipped here, so that one wild cell cannot move a forecast far.
@@ -69,9 +69,12 @@ class Grid:
             return 0.2 + 0.8 * moves.fillna(1.0).rolling(window, min_periods=1).mean().to_numpy(np.float64).mean(axis=1)
         # A series' scale tells of its later rows, so here it is the moves so far that count as usual.
         move = moves.mean(axis=1)
-        usual = move.fillna(0.0).groupby(self.series).cumsum() / move.notna().groupby(self.series).cumsum()
+        count = move.notna().groupby(self.series).cumsum()
+        usual = move.fillna(0.0).groupby(self.series).cumsum() / count
         recent = move.rolling(window, min_periods=1).mean().fillna(usual)
-        return (0.2 * usual + 0.8 * recent).fillna(1.0).to_numpy(np.float64).clip(0.01)
+        # The first few moves may be small by chance, and a series that has not moved yet may still do so.
+        least = np.maximum((1.0 + count) ** -2, 0.01 * (usual == 0))
+        return np.fmax(0.2 * usual + 0.8 * recent, least).to_numpy(np.float64)
 
     @cached_property
     def inputs(self) -> Floats:
@@ -109,7 +112,7 @@ class Grid:
     def spikes(self, target: Floats) -> Bools:
         """Values that are extreme, and far both from the latest ones and from those a season before.
 
-        A third in a row is a change of level. Later values are read only in a series' first season or first 12 rows.
+        A third in a row is a change of level. Later values are read only in a series' first season or first 8 rows.
         """
         layout, values, age = self.layout, pd.Series(target), self.age
         if layout.format_1:
@@ -119,7 +122,7 @@ class Grid:
         neighbours += [values.shift(season).where(age >= season) for season in layout.seasons if season > 1]
         neighbours += [values.shift(-season).where(age < season) for season in layout.seasons[:1] if season > 1]
         distance = pd.Series(np.fmin.reduce([(values - each).abs().to_numpy() for each in neighbours]))
-        windows = [each.rolling(layout.padding, min_periods=12) for each in (distance, values)]
+        windows = [each.rolling(layout.padding, min_periods=LEAST_ROWS) for each in (distance, values)]
         limits = [
             windows[0].quantile(0.9, "lower"),
             windows[1].quantile(0.02, "higher"),
@@ -128,11 +131,10 @@ class Grid:
         usual, low, high = (
             pd.concat(limits, axis=1).where(pd.Series(age >= 0), axis=0).groupby(self.series).bfill().to_numpy().T
         )
-        odd = (
-            (distance.to_numpy() > _SPIKE * usual)
-            & (usual > 1e-6 * layout.changes[0])
-            & ((target < low) | (target > high))
-        )
+        # A sparse count or an exact pattern hardly ever moves, so there the largest earlier value sets the scale.
+        largest = (values - self.smoother.zero).abs().rolling(layout.padding, min_periods=1).max().shift(2)
+        usual = np.where(usual > (least := 1e-6 * layout.changes[0]), usual, largest)
+        odd = (distance.to_numpy() > _SPIKE * usual) & (usual > least) & ((target < low) | (target > high))
         return np.asarray(odd & ~(np.roll(odd, 1) & np.roll(odd, 2)))
 
     def _with(self, target: Floats, effect: Floats) -> "Grid":

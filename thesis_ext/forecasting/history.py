@@ -21,6 +21,7 @@ from .arrays import Bools, Floats, Ints
 Frame = pd.DataFrame | pd.Series
 _LARGEST = 1e100  # Anything larger is as good as infinite: its square would overflow.
 _YEAR = 360 * 86400  # Seconds, with some slack.
+_LONG_GAP = 8  # Steps.
 _BATCH_STEPS = 250_000
 
 
@@ -158,9 +159,9 @@ def read_history(
     history = History(table, series, labels, report)
     if empty := [each for each, count in zip(history.names, history.counts, strict=True) if not count]:
         report.warnings.append(f"these series have no values of {name!r}, and were left out: {listing(empty)}")
-    return (
-        _on_the_target_s_step(history.take(~_strays(history))) if len(history.known) > 1 else history.take(series >= 0)
-    )
+    if len(history.known) < 2:
+        return history.take(series >= 0)
+    return _on_the_target_s_step(_without_mistyped_times(history))
 
 
 def _names(keys: pd.DataFrame) -> list[str]:
@@ -199,8 +200,19 @@ def _as_times(values: pd.Index) -> pd.DatetimeIndex | None:
     return None
 
 
+def _without_mistyped_times(history: History) -> History:
+    for find in (_strays, _in_a_later_year):
+        if (mistyped := find(history)).any():
+            times = listing(map(str, history.index[mistyped].unique().sort_values()))
+            history.reading.warnings.append(
+                f"rows far from all others in time were taken for mistyped, and left out: {times}"
+            )
+        history = history.take(~mistyped)
+    return history
+
+
 def _strays(history: History) -> Bools:
-    """Rows whose times seem mistyped: at either end, and the farther from the rest the more of them there may be."""
+    """Rows far beyond all the series, at either end. The farther from the rest, the more of them there may be."""
     times = history.index[history.has_value].unique().sort_values()
     seconds, stray = times.to_numpy("M8[us]").astype(np.float64) / 1e6, np.zeros(len(times), bool)
     for flags, values in ((stray, seconds), (stray[::-1], -seconds[::-1])):
@@ -212,11 +224,25 @@ def _strays(history: History) -> Bools:
         far = np.where(beyond <= 3, np.minimum(spans, _YEAR), np.maximum(spans, 5 * _YEAR))
         breaks = (gaps > np.maximum(far, 24 * np.median(gaps))) & (beyond <= len(values) / 8)
         flags[1:] |= np.maximum.accumulate(breaks)
-    if stray.any():
-        history.reading.warnings.append(
-            f"rows far from all others in time were taken for mistyped, and left out: {listing(map(str, times[stray]))}"
-        )
     return history.index.isin(times[stray])
+
+
+def _in_a_later_year(history: History) -> Bools:
+    """A series' last rows, if they follow a long gap and are exactly those that one of its few other gaps lacks."""
+    known, mistyped = history.take(history.has_value), np.zeros(len(history.series), bool)
+    missing = np.rint(known.distances(infer_step(history.known))) - 1
+    gaps = np.flatnonzero(np.isfinite(missing) & (missing > 0))
+    series = known.series[gaps]
+    lasts = gaps[np.searchsorted(series, series, "right") - 1]
+    few = np.bincount(series)[series] <= np.maximum(known.counts[series] // 20, 3)
+    suspect = few & (gaps < lasts) & (missing[lasts] >= _LONG_GAP) & (missing[gaps] == known.remaining[lasts] + 1)
+    times = known.index.tz_localize(None)
+    for gap, last in zip(gaps[suspect], lasts[suspect], strict=True):
+        before, after = times[gap - 1], times[gap]
+        if any(before < times[last] + pd.DateOffset(year=each.year) < after for each in (before, after)):
+            rows = (history.series == known.series[last]) & (history.index >= known.index[last])
+            mistyped |= rows & history.has_value
+    return mistyped
 
 
 def _on_the_target_s_step(history: History) -> History:

@@ -8,6 +8,7 @@ from scipy import stats
 from .arrays import Floats
 
 RECENT_ERRORS = 24
+_WILD = 10.0  # Times the size that most errors stay within.
 
 
 def mean_size(errors: NDArray[np.floating]) -> Floats:
@@ -29,11 +30,14 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
     Args:
         held_out: (any, horizon) errors on the calibration rows, NaN where the target has no value.
         fitted: (any, horizon) errors on training rows. They help to tell how errors grow with the lead, and
-            widen the intervals if the calibration rows were calmer than the rest. They never narrow them.
+            widen the intervals if the calibration rows were few, and calmer than the rest. They never narrow them.
         origins: How many origins `held_out` was drawn from.
         level: The coverage wanted.
     """
     both = np.concatenate([fitted, held_out])
+    # A few wild errors, as of a series that starts to move, must not set the growth or hide how many others there are.
+    wild = _WILD * np.nanquantile(np.abs(both), max(level, 0.9)) or np.inf
+    both = both.clip(-wild, wild)
     growth = mean_size(both)
     # A short series has few errors at the far leads, or none. Those grow from the others' as a random walk's would.
     counts, leads = np.sum(~np.isnan(both), axis=0), np.arange(1, len(growth) + 1)
@@ -46,7 +50,8 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
     independent = max(origins * _independent_share(np.abs(both) / unit), 3)
     share = independent / (independent + 100)
     caution = stats.t.ppf(0.5 + level / 2, independent) / stats.norm.ppf(0.5 + level / 2)
-    return growth * np.maximum(share * own + (1 - share) * pooled, np.nanquantile(np.abs(both) / unit, level)) * caution
+    cautious = max(pooled, np.nanquantile(np.abs(both) / unit, level))
+    return growth * (share * own + (1 - share) * cautious) * caution
 
 
 def recent_half_widths(errors: Floats, level: float) -> Floats:

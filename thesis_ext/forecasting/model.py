@@ -15,13 +15,14 @@ from thesis_ext.io.columns import listing
 from thesis_ext.io.report import Report
 
 from .arrays import Bools, Floats, Ints
-from .blend import Blend, shift_share
+from .blend import Blend
 from .effect import Effect
 from .fallback import fallback_shares
 from .grid import Grid, build_grid, clock_seconds
 from .history import History
 from .intervals import RECENT_ERRORS, recent_half_widths
 from .layout import WINDOW, Layout
+from .level_changes import after_jump, shift_share
 from .local import Repeat, local_from_dict
 from .network import Correction
 from .ridge import DENSE_LAGS, Ridge
@@ -49,7 +50,7 @@ class Model:
     blend: Blend
     correction: Correction | None
     half_widths: dict[str, Floats]  # For each method, (horizon,), as multiples of the spread from `raw_forecasts`.
-    usual_shift: float | None = None  # The `level_shift` that the fit seldom saw exceeded. Not in format 1.
+    usual_shift: float | None = None  # The shift of level that the fit seldom saw exceeded. Not in format 1.
 
     @property
     def rows_needed(self) -> int:
@@ -110,16 +111,20 @@ class Model:
             pairs[name][1] = np.maximum(pairs[name][1], widths)
         # The shared stages have learnt nothing of a series that is younger than a season.
         young = (grid.age[origins] < max(self.layout.seasons[0], 2)) & bool(self.layout.series)
+        local, effect = self.blend.others[0], grid.effect[origins[:, None] + leads]
         if (shifted := np.maximum(shift_share(grid, origins, self.usual_shift), young)).any():
-            local = self.blend.others[0].forecast(grid, origins, leads) + grid.effect[origins[:, None] + leads]
-            pairs[MODEL][0] += shifted[:, None] * (local - pairs[MODEL][0])
+            pairs[MODEL][0] += shifted[:, None] * (local.forecast(grid, origins, leads) + effect - pairs[MODEL][0])
+        jumped, moved = after_jump(grid, local, origins, leads)
+        share, change = jumped[:, None], moved + effect - pairs[MODEL][0]
+        # Until a jump is sure to last, the interval spans both levels.
+        pairs[MODEL] += share * change, (share % 1 > 0) * np.maximum(share, 1 - share) * np.abs(change)
         for name, share in self._fallbacks(grid, origins).items():
             pairs[MODEL] += share[:, None] * (pairs[name] - pairs[MODEL])
         centre, scale = grid.scaling[grid.series[origins]].T[..., None]
-        negatives = np.cumsum(grid.actual < grid.smoother.zero)
-        never_negative = negatives[origins] == negatives[grid.smoother.first[origins] - 1]
-        floor = np.where(self.layout.floored & never_negative, 0.0, -np.inf)[:, None]
-        return {name: _band(centre + scale * mean, scale * half, floor) for name, (mean, half) in pairs.items()}
+        zero = grid.smoother.zero
+        floor = np.where(self.layout.floored & ~_ever(grid.actual < zero, grid, origins), 0.0, -np.inf)
+        sparse = _ever(grid.actual == zero, grid, origins) | self.layout.format_1
+        return {name: _band(centre + scale * mean, scale * half, floor, sparse) for name, (mean, half) in pairs.items()}
 
     def _recent_widths(self, grid: Grid, origins: Ints) -> dict[str, Floats]:
         """Least half widths for each method that was exact in the fit, as on a constant, and so was not calibrated."""
@@ -151,7 +156,8 @@ class Model:
             f"the {name} baseline has done far better than the model on the latest rows, {leans}": share > 0.25
             for name, share in self._fallbacks(grid, lasts).items()
         }
-        shifted = shift_share(grid, lasts, self.usual_shift) > 0.25
+        jumped, _ = after_jump(grid, self.blend.others[0], lasts, np.array([1]))
+        shifted = np.maximum(shift_share(grid, lasts, self.usual_shift), jumped) > 0.25
         cautions[f"the level has changed more than the fit allows for; smoothing follows such a change, {leans}"] = (
             shifted
         )
@@ -237,7 +243,13 @@ def prepared(grid: Grid, effect: Effect | None) -> Grid:
     return grid.adjusted(effect.values(grid) if effect else grid.effect)
 
 
-def _band(mean: Floats, half_width: Floats, floor: Floats) -> Band:
+def _ever(flags: Bools, grid: Grid, origins: Ints) -> Bools:
+    """Whether a flag is set in each origin's series by then, (origins, 1)."""
+    counts = np.cumsum(flags)
+    return (counts[origins] > counts[grid.smoother.first[origins] - 1])[:, None]
+
+
+def _band(mean: Floats, half_width: Floats, floor: Floats, sparse: Bools) -> Band:
     mean, lower, upper = (np.maximum(each, floor) for each in (mean, mean - half_width, mean + half_width))
     # An interval that starts just above zero would miss the commonest value of a sparse count.
-    return Band(mean, np.where(lower - floor < 0.1 * (upper - lower), floor, lower), upper)
+    return Band(mean, np.where(sparse & (lower - floor < 0.1 * (upper - lower)), floor, lower), upper)

@@ -1,7 +1,7 @@
 """The ridge forecast: a local forecast to start from, plus a ridge regression on what that gets wrong.
 
-The regressors come in groups, each with its own penalty. A group is used only if it helps on later rows than it was
-fitted on, so a short or patternless series ends with a local forecast and not with an overfitted one.
+The regressors come in groups, each with its own penalty. The latest lags are always kept, if only at the heaviest.
+Any other group must help on later rows than it was fitted on, so a patternless series stays near its local forecast.
 """
 
 from collections.abc import Iterator, Sequence
@@ -60,7 +60,7 @@ def choose_ridge(grid: Grid, origins: Ints) -> Choice:
     """Choose the start and the penalties, adding one group at a time, by forecasting each fold from those before."""
     search = _Search(grid, origins)
     deviations = 1 if search.fold_size >= _MANY_FORECASTS * grid.layout.horizon else 3
-    penalties: dict[str, float] = {}
+    penalties = {"latest lags": max(_PENALTIES)} if search.folds else {}
     losses = search.losses(penalties)
     start = int(losses.mean(axis=0).argmin())
     if not _is_better(losses[:, start], losses[:, 0], deviations):

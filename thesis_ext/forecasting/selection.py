@@ -176,7 +176,7 @@ class _Validation:
         return Correction(network, units, weight, power) if weight or power else None
 
     def _mae(self, change: Floats | float) -> float:
-        return float(np.nanmean(np.abs(self.errors - change))) * self.task.grid.layout.scales[0]
+        return float(mean_size((self.errors - change).reshape(-1, 1))[0]) * self.task.grid.layout.scales[0]
 
     def _fixed_nll(self) -> float:
         """The validation NLL of predicting no error, with the spread that the training errors had."""
