@@ -76,6 +76,19 @@ def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches(monk
     assert_frame_equal(forecaster.predict(table), together, rtol=1e-4)
 
 
+def test_the_shared_network_corrects_towards_the_median_of_skewed_errors():
+    """One value in five is a peak that nothing foretells, so the mean, which the blend forecasts, is never right."""
+    rng = np.random.RandomState(0)
+    index = pd.MultiIndex.from_product([pd.date_range("1960", periods=60, freq="YS"), range(60)], names=["t", "n"])
+    table = pd.DataFrame({"y": 10 + 5 * (rng.rand(3600) < 0.2) + 0.3 * rng.standard_normal(3600)}, index)
+    past = table.iloc[: 50 * 60]
+    ours, without = (
+        Forecaster("y", 1, series="n", beta=[0.001], max_steps=steps).fit(past).evaluate(table).summary["mase"]["model"]
+        for steps in (100, 0)
+    )
+    assert ours < 0.99 * without  # On plain errors the network gains nothing.
+
+
 def test_new_and_tiny_series_are_forecast_beside_the_others(fitted):
     table, truth = shops()
     twin = table.query("town == 'a' and shop == 0").assign(town="new", y=lambda twin: 7 * twin["y"])

@@ -16,7 +16,8 @@ from .layout import WINDOW, Layout
 from .local import Repeat, Smoothing
 
 STRIDE = WINDOW // 2  # A window yields forecasts for its second half, so each has read at least this many steps.
-MOST_DEVIATIONS = 8.0
+_MOST_DEVIATIONS = 8.0
+_LINEAR = 0.5  # Deviations, past which a long table's errors are compressed.
 _PATHS = 8
 _MOST_SIDE = 64  # Columns of side information for the inputs known ahead.
 
@@ -40,6 +41,8 @@ class Correction:
         x, side = (as_tensor(each[where.reshape(steps.shape)]) for each in network_inputs(grid, blend, places))
         mean, std, _ = self.network.predict(x, side, samples=_PATHS)
         mean_at, std_at = (each.numpy()[window, WINDOW - 1 - back].astype(np.float64) for each in (mean, std))
+        if grid.layout.series:
+            mean_at, std_at = _expanded(mean_at), (_expanded(mean_at + std_at) - _expanded(mean_at - std_at)) / 2
         change = self.weight * mean_at * self.units * grid.volatility[origins, None]
         return _at_every_lead(change, grid.layout), _at_every_lead(std_at.clip(0.1) ** self.power, grid.layout)
 
@@ -75,7 +78,22 @@ def network_inputs(grid: Grid, blend: Blend, places: Ints) -> tuple[Floats, Floa
     ]
     count = max(_MOST_SIDE // max(len(layout.future), 1), 2)
     ahead = grid.inputs[places[:, None] + spread(layout.horizon, count, 0)].reshape(len(places), -1)
-    return np.hstack(columns).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS), np.hstack([calendar, ahead])
+    return np.hstack(columns).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS), np.hstack([calendar, ahead])
+
+
+def network_targets(errors: Floats, layout: Layout) -> Floats:
+    """What the network predicts of errors in their usual size.
+
+    Those of many series have heavy tails, which would pull the mean about. Compressed, it lies near the median.
+    """
+    errors = errors.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+    return np.arcsinh(errors / _LINEAR) / np.arcsinh(1 / _LINEAR) if layout.series else errors
+
+
+def _expanded(targets: Floats) -> Floats:
+    """The inverse of a long table's `network_targets`."""
+    most = np.arcsinh(_MOST_DEVIATIONS / _LINEAR)
+    return _LINEAR * np.sinh((targets * np.arcsinh(1 / _LINEAR)).clip(-most, most))
 
 
 def as_tensor(values: NDArray[np.floating]) -> Tensor:

@@ -17,7 +17,7 @@ from .blend import Blend
 from .grid import Grid
 from .intervals import mean_size
 from .layout import WINDOW
-from .network import MOST_DEVIATIONS, STRIDE, Correction, as_tensor, network_inputs, network_leads
+from .network import STRIDE, Correction, as_tensor, network_inputs, network_leads, network_targets
 from .ridge import log_error
 from .trainer import COLLAPSED_KL, Recipe, Sequences, Trainer, gradients_on, measure
 
@@ -104,7 +104,7 @@ class _Task:
         x, side = (torch.cat(each).to(training.device) for each in zip(*inputs, strict=True))
         y = x.new_full((2, len(places), len(leads)), math.nan)
         targets = np.stack([early, np.where(time >= split, errors, np.nan)]) / self.units
-        y[:, self.rows(origins)] = as_tensor(targets.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)).to(y)
+        y[:, self.rows(origins)] = as_tensor(network_targets(targets, grid.layout)).to(y)
         self.early, self.late = Sequences(x, y[0], side), Sequences(x, y[1], side)
         self.ends = self.rows(origins[time[:, 0] < split])
 
