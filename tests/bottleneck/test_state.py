@@ -159,3 +159,11 @@ def test_a_bidirectional_layer_predicts_whole_series_only(monkeypatch):
     assert torch.equal(problem.predict().mean, whole.mean)
     with pytest.raises(ValueError, match="bidirectional layer reads later steps"):
         problem.predict(state=whole.state)
+
+
+def test_a_checkpoint_may_hold_the_state(tmp_path):
+    model, x = CausalIB(3, 3), torch.randn(2, 5, 3)
+    state = model(x, x).state
+    torch.save({"weights": model.state_dict(), "state": state}, tmp_path / "checkpoint")
+    restored = torch.load(tmp_path / "checkpoint", weights_only=True)["state"]
+    assert torch.equal(model.predict(x, state=restored).mean, model.predict(x, state=state).mean)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.serialization import add_safe_globals
 from torch.utils import _pytree as pytree
 
 
@@ -17,6 +18,9 @@ class StreamState(NamedTuple):
     step: int  # steps read so far
     encoder: Any  # (batch, rows, hidden)
     decoder: Any  # (batch, paths, rows, hidden), for each sampled path of z; the loss has one path
+
+
+add_safe_globals([StreamState])  # So that `torch.load` reads a checkpoint that holds one.
 
 
 class IBLoss(tuple[Tensor, Tensor, Tensor]):
