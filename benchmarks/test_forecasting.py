@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from thesis_ext import Forecaster
-from thesis_ext.bottleneck import model
+from thesis_ext import CausalIB, Forecaster
 
 ROWS = 12_000
 X, NOISE = np.random.RandomState(0).standard_normal((2, ROWS))
@@ -27,5 +26,5 @@ def check(forecaster):
 @pytest.mark.parametrize("contender", ["thesis-ext", "the same on nn.LSTM"])
 def test_fit(measure, monkeypatch, contender):
     if contender != "thesis-ext":
-        monkeypatch.setattr(model, "can_fuse", lambda weights: False)
+        monkeypatch.setattr(CausalIB, "_fused_weights", lambda model: None)
     measure("Forecasting: a whole fit, 10,000 hourly rows, 300 steps", contender, fit, check, once=True)
