@@ -74,7 +74,7 @@ class Grid:
         recent = move.rolling(window, min_periods=1).mean().fillna(usual)
         # The first few moves may be small by chance, and a series that has not moved yet may still do so.
         least = np.maximum((1.0 + count) ** -2, 0.01 * (usual == 0))
-        return np.fmax(0.2 * usual + 0.8 * recent, least).to_numpy(np.float64)
+        return np.asarray(np.fmax(0.2 * usual + 0.8 * recent, least), np.float64)
 
     @cached_property
     def inputs(self) -> Floats:
