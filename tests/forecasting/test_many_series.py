@@ -76,6 +76,19 @@ def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches(monk
     assert_frame_equal(forecaster.predict(table), together, rtol=1e-4)
 
 
+def test_the_shared_network_corrects_towards_the_median_of_skewed_errors():
+    """One value in five is a peak that nothing foretells, so the mean, which the blend forecasts, is never right."""
+    rng = np.random.RandomState(0)
+    index = pd.MultiIndex.from_product([pd.date_range("1960", periods=60, freq="YS"), range(60)], names=["t", "n"])
+    table = pd.DataFrame({"y": 10 + 5 * (rng.rand(3600) < 0.2) + 0.3 * rng.standard_normal(3600)}, index)
+    past = table.iloc[: 50 * 60]
+    ours, without = (
+        Forecaster("y", 1, series="n", beta=[0.001], max_steps=steps).fit(past).evaluate(table).summary["mase"]["model"]
+        for steps in (100, 0)
+    )
+    assert ours < 0.99 * without  # On plain errors the network gains nothing.
+
+
 def test_new_and_tiny_series_are_forecast_beside_the_others(fitted):
     table, truth = shops()
     twin = table.query("town == 'a' and shop == 0").assign(town="new", y=lambda twin: 7 * twin["y"])
@@ -84,6 +97,30 @@ def test_new_and_tiny_series_are_forecast_beside_the_others(fitted):
         forecast = fitted.predict(pd.concat([table, twin, tiny]))
     np.testing.assert_allclose(forecast.loc["new", "mean"], 7 * truth.loc[("a", 0), "y"], rtol=0.06)
     np.testing.assert_allclose(forecast.loc["tiny", "mean"], np.repeat([4, 9], 6), rtol=0.3)
+
+
+def widths(table):
+    return pooled().fit(table).predict(table).eval("upper - lower")
+
+
+def test_a_spike_does_not_widen_its_series_intervals():
+    table, _ = shops()
+    spiked = table.copy()
+    spiked.loc[table.query("town == 'a' and shop == 0").index[-8], "y"] *= 1e4
+    np.testing.assert_allclose(widths(spiked), widths(table), rtol=0.2)
+
+
+@pytest.mark.parametrize(("count", "start"), [(1, 112), (24, 120)], ids=["one starts to move", "most never do"])
+def test_series_that_stand_still_do_not_change_the_others_intervals(count, start):
+    table, _ = shops()
+    still = pd.DataFrame({"town": "c", "month": MONTHS[:120], "y": 50.0 * (np.arange(120) > start)})
+    both = pd.concat([table, *(still.assign(shop=shop) for shop in range(count))])
+    np.testing.assert_allclose(widths(both).drop("c"), widths(table), rtol=0.35)
+
+
+def test_two_values_that_lie_close_by_chance_do_not_give_a_narrow_interval(fitted):
+    new = pd.DataFrame({"town": "c", "shop": 0, "month": MONTHS[:2], "y": [100, 100.01]})
+    assert (fitted.predict(new).eval("upper - lower") > 20).all()
 
 
 def test_a_fit_reads_a_bounded_sample_and_still_serves_every_series(monkeypatch):

@@ -17,7 +17,7 @@ from .blend import Blend
 from .grid import Grid
 from .intervals import mean_size
 from .layout import WINDOW
-from .network import MOST_DEVIATIONS, STRIDE, Correction, as_tensor, network_inputs, network_leads
+from .network import STRIDE, Correction, as_tensor, network_inputs, network_leads, network_targets
 from .ridge import log_error
 from .trainer import COLLAPSED_KL, Recipe, Sequences, Trainer, gradients_on, measure
 
@@ -104,7 +104,7 @@ class _Task:
         x, side = (torch.cat(each).to(training.device) for each in zip(*inputs, strict=True))
         y = x.new_full((2, len(places), len(leads)), math.nan)
         targets = np.stack([early, np.where(time >= split, errors, np.nan)]) / self.units
-        y[:, self.rows(origins)] = as_tensor(targets.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)).to(y)
+        y[:, self.rows(origins)] = as_tensor(network_targets(targets, grid.layout)).to(y)
         self.early, self.late = Sequences(x, y[0], side), Sequences(x, y[1], side)
         self.ends = self.rows(origins[time[:, 0] < split])
 
@@ -176,7 +176,7 @@ class _Validation:
         return Correction(network, units, weight, power) if weight or power else None
 
     def _mae(self, change: Floats | float) -> float:
-        return float(np.nanmean(np.abs(self.errors - change))) * self.task.grid.layout.scales[0]
+        return float(mean_size((self.errors - change).reshape(-1, 1))[0]) * self.task.grid.layout.scales[0]
 
     def _fixed_nll(self) -> float:
         """The validation NLL of predicting no error, with the spread that the training errors had."""
