@@ -213,7 +213,8 @@ def test_a_capture_that_cannot_work_is_refused(shim, case):
     layer, x = tx.ManifoldProjection(Unfused(mlp(2, 5)) if case == "autograd" else mlp(2, 5)), normal(3, 5)
     if case != "cold":
         layer.solve(x, init=normal(3, 2) if case == "warmed with init" else None)
-    layer.prior = 0.1 * (case == "other options")
+    if case == "other options":
+        layer.prior = 0.1
     with pytest.raises(RuntimeError, match="it calls clamp" if case == "autograd" else "once before capturing"):
         capture(lambda: layer(x), x.device, [x])
 
