@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 
 def disagree(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    import_module("torch.distributed.nn.functional")  # Before the group exists, as in `torchrun_world`.
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60))
     same = np.random.default_rng(0).normal(size=(60, 4))

@@ -10,12 +10,16 @@ from thesis_ext.projection.reference import tuned_adam
 
 @pytest.mark.parametrize("hidden", [0.0, 0.3])
 def test_the_default_is_as_near_as_adam_for_a_fraction_of_its_evaluations(hidden):
-    decoder, x = trained_vae().decoder, digits()[1].images[:100]
+    decoder, x = trained_vae().decoder, digits()[1].images
     x = x.masked_fill(torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) < hidden, torch.nan)
     steps, restarts = 100, 4
     adam = tuned_adam(decoder, x, (LATENT,), steps, restarts=restarts)
     for backend in ("fused", "autograd"):
-        result = tx.ManifoldProjection(decoder, backend=backend).solve(x)
-        assert result.converged.all()
-        assert result.distance.mean() <= 1.005 * adam.mean()
-        assert result.evaluations.float().mean() < steps * restarts / 8
+        results = [tx.ManifoldProjection(decoder, backend=backend, seed=seed).solve(x) for seed in range(3)]
+        converged, distance, evaluations = (
+            torch.cat([getattr(result, name) for result in results])
+            for name in ("converged", "distance", "evaluations")
+        )
+        assert converged.all()
+        assert distance.mean() <= 1.005 * adam.mean()
+        assert evaluations.float().mean() < steps * restarts / 8

@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "core/slots.h"
 #include "cpu/projection.h"
 
 namespace {
@@ -11,8 +12,16 @@ namespace {
 using namespace tx;
 
 constexpr int kRows = 23, kDim = 5, kHidden = 203, kOutputs = 171;
-const Layer kLayers[] = {{kDim, kHidden, Activation::kTanh, 0, false},
-                         {kHidden, kOutputs, Activation::kSigmoid, 0, false}};
+
+struct Layer {
+  int inputs, outputs;
+  Activation activation;
+};
+const Layer kLayers[] = {{kDim, kHidden, Activation::kTanh}, {kHidden, kOutputs, Activation::kSigmoid}};
+
+Op make_op(OpKind kind, int width, int input, Activation activation) {
+  return {kind, 1, width, input, -1, -1, activation, 0, 0, 0, 0, 0, 0, {}};
+}
 
 struct alignas(64) Line {
   char bytes[64];
@@ -59,14 +68,17 @@ int main() {
   const auto w1 = normal(kOutputs * kHidden, 0.1f), b1 = normal(kOutputs, 0.3f), starts = normal(kRows * kDim, 0.1f);
   const auto targets = apply(kLayers[1], w1, b1, apply(kLayers[0], w0, b0, latents));
 
-  Mlp mlp{2, kLayers, nullptr, true, nullptr};
-  auto packed = memory(sizeof(float) * TX_DISPATCH(packed_mlp_size)(mlp));
-  mlp.packed = reinterpret_cast<float*>(packed.data());
-  const float *weights[] = {w0.data(), w1.data()}, *biases[] = {b0.data(), b1.data()};
-  TX_DISPATCH(pack_mlp)({mlp, weights, biases}, 1);
+  std::vector<Op> ops{make_op(OpKind::kLatent, kDim, -1, Activation::kIdentity)};
+  for (int l = 0; l < 2; ++l) ops.push_back(make_op(OpKind::kDense, kLayers[l].outputs, l, kLayers[l].activation));
+  plan_slots(ops, true, true, [](const Op& op) { return cpu::buffer_size(op); });
+  Program program{3, ops.data(), true, nullptr, nullptr};
+  auto packed = memory(sizeof(float) * TX_DISPATCH(packed_program_size)(program));
+  program.packed = reinterpret_cast<float*>(packed.data());
+  const float *weights[] = {nullptr, w0.data(), w1.data()}, *biases[] = {nullptr, b0.data(), b1.data()};
+  TX_DISPATCH(pack_program)({program, weights, biases, nullptr}, 1);
 
   std::vector<float> points(targets.size()), found(latents.size());
-  run(TX_DISPATCH(decode), {mlp, {}, {}, kRows, latents.data(), points.data(), nullptr, nullptr});
+  run(TX_DISPATCH(decode), {program, {}, {}, {}, kRows, latents.data(), points.data(), nullptr, nullptr});
 
   const auto solve = [&](float precision) {
     PhaseParams<float, QuasiNewton<float>> phase{};
@@ -78,16 +90,16 @@ int main() {
     phase.latents = found.data(), phase.evaluations = evaluations.data(), phase.statuses = statuses.data();
     cpu::run_phase(phase, 1);
     run(TX_DISPATCH(search_quasi_newton),
-        {mlp, {{}, targets.data(), nullptr, 0, nullptr, 0, 0}, phase.descent, 200, kRows});
+        {program, {}, {{}, targets.data(), nullptr, 0, nullptr, 0, 0}, phase.descent, 200, kRows});
     phase.phase = Phase::kKeepBest;
     cpu::run_phase(phase, 1);
   };
   solve(kEpsilon<float>);
   const bool exact = agree("decode", points, targets, 1e-5f) && agree("solve", found, latents, 1e-3f);
 
-  auto quantized = memory(TX_DISPATCH(quantize_mlp)(mlp));
-  mlp.quantized = quantized.data();
-  TX_DISPATCH(quantize_mlp)(mlp);
+  auto quantized = memory(TX_DISPATCH(quantize_program)(program));
+  program.quantized = quantized.data();
+  TX_DISPATCH(quantize_program)(program);
   solve(1e-5f);
   return exact && agree("solve in integers", found, latents, 1e-2f) ? 0 : 1;
 }

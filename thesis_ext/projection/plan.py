@@ -31,6 +31,7 @@ from thesis_ext.projection.tracing import Lowered
 
 _GUESS_FROM_DIM = 8  # From here a sample of anchors has gaps, and a linear guess often starts nearer.
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
+_CROWDED = 16  # With fewer cells for each coordinate, minima are many and alike, and take longer to tell apart.
 _QUANTIZED_TOLERANCE = 5e-5  # The tightest that a search in 16 bits brings most rows near.
 _NUDGE = 0.01  # In units of the latents' spread. At the very centre a decoder may be singular, or symmetric.
 _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a large one, the centre does better.
@@ -204,7 +205,9 @@ class Planner:
             count = 1 + (dim < _SPARSE_FROM_DIM) + (dim >= _GUESS_FROM_DIM) + request.prior_mean
         # Under a loss of the user's, x need not be in the predictions' units, so the mean latent races too.
         count += searched is not None and not isinstance(self._loss, CellLoss)
-        return count, 0 if count == 1 else 3 if dim < _SPARSE_FROM_DIM else 1
+        if count == 1 or dim >= _SPARSE_FROM_DIM:
+            return count, int(count > 1)
+        return count, 8 if dim >= _GUESS_FROM_DIM and self.cells < _CROWDED * dim else 3
 
     def _starts(
         self, request: Request, solver: Solver, searched: Survey | None, count: int, gains: Tensor | None
