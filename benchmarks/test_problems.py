@@ -31,17 +31,35 @@ def prepared(trained, mnist):
     return prepare
 
 
+@pytest.fixture(scope="module")
+def long_run(prepared):
+    """For a case, the objectives of its first rows after 600 steps of its best loop."""
+
+    @functools.cache
+    def run(make):
+        case, loop, _ = prepared(make)
+        first = case.rows(slice(50 if make in FIELDS else 200))
+        return loop._replace(steps=600).run(first.objective, case.starter()(first.x))
+
+    return run
+
+
 def describe(objectives):
     assert objectives.isfinite().all()
     return f"objective {objectives.mean():.4g}"
 
 
-def check_ours(case, results):
+def check_ours(case, results, long_run=None):
     latents, objective, evaluations = (
         torch.cat([getattr(result, name) for result in results]) for name in ("latents", "objective", "evaluations")
     )
     torch.testing.assert_close(objective, case.objective(latents), atol=0, rtol=1e-3)
-    return f"{describe(objective)}; {evaluations.float().mean():.0f} evaluations"
+    quality = f"{describe(objective)}; {evaluations.float().mean():.0f} evaluations"
+    if long_run is None:
+        return quality
+    gap = (objective[: len(long_run)].mean() / long_run.mean()).item() - 1
+    assert gap <= 0.01
+    return f"{quality}; {gap:+.1%} from a long run"
 
 
 def batches():
@@ -52,7 +70,7 @@ def batches():
 
 
 @pytest.mark.parametrize(("make", "contender"), list(batches()))
-def test_batch(measure, prepared, make, contender):
+def test_batch(measure, prepared, long_run, make, contender):
     case, loop, seconds = prepared(make)
     title, starter = f"{SECTION}: {case.title}, batch {len(case.x):,}", case.starter()
     if contender == "best loop":
@@ -66,7 +84,7 @@ def test_batch(measure, prepared, make, contender):
         warm = case.layer().freeze() if contender == "frozen" else case.layer()
         layer = case.layer if contender == "first call" else lambda: warm
         run = lambda: [layer().solve(case.x, **case.arguments)]  # noqa: E731
-        measure(title, f"thesis-ext, {contender}", run, functools.partial(check_ours, case))
+        measure(title, f"thesis-ext, {contender}", run, functools.partial(check_ours, case, long_run=long_run(make)))
 
 
 @pytest.mark.parametrize("contender", ["frozen", "not frozen", "best loop", "best loop in JAX"])
