@@ -84,12 +84,11 @@ def table(cases):
 def summary(batches, points):
     """For each trained decoder that has both, how many times as long the best loop takes."""
 
+    def seconds(timings, name):
+        return next(timing.seconds for timing in timings if name in timing.contender.split(", "))
+
     def against(timings, peer):
-        times = [
-            next(timing.seconds for timing in timings if timing.contender.partition(", ")[place] == name)
-            for place, name in ((0, peer), (2, "frozen"), (2, "not frozen"))
-        ]
-        return " / ".join(ratio(times[0] / ours) for ours in times[1:])
+        return " / ".join(ratio(seconds(timings, peer) / seconds(timings, ours)) for ours in ("frozen", "not frozen"))
 
     lines = ["| Decoder | Batch | Frozen, the batch takes | Best loop | On one point | The same loop in JAX |"]
     lines.append("| --- | ---: | ---: | ---: | ---: | ---: |")
@@ -97,7 +96,8 @@ def summary(batches, points):
         title, _, rows = case.rpartition(", batch ")
         if title in points:
             ratios = [against(timings, "best loop"), *(against(points[title], peer) for peer in POINT_PEERS)]
-            lines.append(f"| {' | '.join([title, rows, duration(timings[0].seconds), *ratios])} |")
+            cells = [title, rows, duration(seconds(timings, "frozen")), *ratios]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(
         ["Each pair is the peer's time over that of the frozen layer, and of the layer itself.", "", *lines]
     )
