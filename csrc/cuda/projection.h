@@ -52,7 +52,8 @@ struct Known {
 };
 
 // From the starts to the answers, which are NaN where a row fails. If the program is quantized, the search is in fp16
-// for up to `most_approximate` evaluations, and is then checked and finished in float32.
+// for up to `most_approximate` evaluations, and is then checked and finished in float32. The weights need no check by
+// the host: a row is invalid if that of an observed cell is negative or not finite.
 template <class Solver>
 struct SolveParams {
   Program program;

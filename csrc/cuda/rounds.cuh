@@ -151,7 +151,8 @@ struct Rounds {
           const float ahead = targets && j + team.width() < width ? targets[j + team.width()] : 0.0f;
           const Activated<float> a = activate<decltype(kind)::value>(output[j], parameter);
           if (how.points) how.points[first + j] = how.share ? fmaf(how.share, a.value, how.points[first + j]) : a.value;
-          output[j] = a.slope * own.add(loss, a.value, target, weights ? weights[j] : 1.0f);
+          const float weight = weights ? weights[j] : 1.0f;  // Anything, where the cell is not observed.
+          output[j] = a.slope * own.add(loss, a.value, target, target == target ? weight : 0.0f);
           target = ahead;
         });
       });

@@ -172,15 +172,16 @@ struct StepRunner {
   __device__ __forceinline__ bool report(const WarpTeam& team, int64_t row) const {
     const int cells = s.observed.cells;
     const float *targets = s.observed.targets + row * cells, *weights = s.observed.weights_of(row);
-    int own_observed = 0, own_infinite = 0;
+    int own_observed = 0, own_invalid = 0;
     team.each(cells, [&](int j) {
-      own_observed += targets[j] == targets[j] && (!weights || weights[j] > 0);
-      own_infinite += fabsf(targets[j]) == INFINITY;
+      const float target = targets[j], weight = weights ? weights[j] : 1.0f;
+      own_observed += target == target && weight > 0;
+      own_invalid += fabsf(target) == INFINITY || (target == target && !(weight >= 0 && weight < INFINITY));
     });
     const bool not_finite = pass().phases.statuses[row] == Status::kNotFinite;
     team.sync();
     const int observed = team.total_of(own_observed);
-    const bool invalid = team.total_of(own_infinite) > 0 || observed == 0;
+    const bool invalid = team.total_of(own_invalid) > 0 || observed == 0;
     if (invalid || not_finite) {
       team.each(step.points ? cells : 0, [&](int j) { step.points[row * cells + j] = NAN; });
       team.each(dim(), [&](int i) { latent(pass(), row)[i] = NAN; });

@@ -55,6 +55,9 @@ def _run(op, args, kwargs):
         raise RuntimeError(f"{op} expected all its tensors and its generator to be on one device")
 
     stays = kwargs.get("device") in (None, DEVICE)
+    crosses = (name == "_to_copy" and not (here and stays)) or (name == "copy_" and len(here) == 1)
+    if cuda.runtime.capturing and (crosses or stray):
+        raise RuntimeError(f"{op} copies between the host and the device, which is not permitted while capturing")
     if kwargs.get("device") == DEVICE:
         kwargs = kwargs | {"device": torch.device("cpu")}
     inner_args, inner_kwargs = tree_map_only(Elsewhere, lambda tensor: tensor.inner, (args, kwargs))

@@ -219,6 +219,54 @@ def test_a_capture_that_cannot_work_is_refused(shim, case):
         capture(lambda: layer(x), x.device, [x])
 
 
+class Scaled(nn.Module):
+    """Lowering it takes indices that the host works out, and a number that is on the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gain = nn.Sequential(nn.Linear(3, 20), nn.PReLU(), nn.Linear(20, 15)), torch.tensor(1.5)
+
+    def forward(self, t):
+        return self.inner(t).flip(1) * self.gain
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_capture_copies_nothing_from_the_host(shim, frozen):
+    decoder = Scaled()
+    x, layer = near(decoder, 5, 3)[0], tx.ManifoldProjection(decoder, 3)
+    with other_device(shim) as device, torch.no_grad():
+        x, layer = x.to(device), layer.to(device).freeze() if frozen else layer.to(device)
+        expected = layer.solve(x)
+        with mock.patch.object(shim, "capturing", True):
+            found = layer.solve(x)
+            with pytest.raises(RuntimeError, match="not permitted while capturing"):
+                x.cpu()
+        assert found.fused and torch.equal(found.points.cpu(), expected.points.cpu())
+
+
+def test_indices_on_the_gpu_are_captured_only_when_frozen(shim):
+    inner, order, x = mlp(2, 7, 5), torch.tensor([3, 4, 0, 1, 2]), normal(3, 5)
+    layer = tx.ManifoldProjection(lambda t: inner(t).index_select(1, order) * 2, 2)
+    assert layer.solve(x).fused
+    with pytest.raises(RuntimeError, match=r"by which it indexes; capture layer\.freeze"):
+        capture(lambda: layer(x), x.device, [x])
+    frozen = layer.freeze()
+    assert_close(capture(lambda: frozen(x), x.device, [x])[0], layer(x))
+
+
+def test_a_graph_outlives_the_reloading_of_its_frozen_layer(device):
+    decoder = mlp(3, 20, 15)
+    x, frozen = near(decoder, 5, 3)[0].to(device), tx.ManifoldProjection(decoder).to(device).freeze()
+    expected, (result, replay) = frozen(x), capture(lambda: frozen(x), device, [x])
+    captured = weakref.ref(frozen._ready[0])
+    with mock.patch.object(cuda.runtime, "finish_all", side_effect=cuda.runtime.finish_all) as finish_all:
+        frozen.load_state_dict(frozen.state_dict())
+    gc.collect()
+    assert finish_all.call_count == 1 and captured() is not None
+    replay()
+    assert torch.equal(result, expected) and not copy.deepcopy(frozen)._captured
+
+
 def test_the_stand_in_for_a_graph_refuses_reads_by_the_host(shim):
     x, constant = torch.ones(3), torch.ones(())
     copies = lambda: x.new_tensor([1.0]), lambda: torch.tensor([1.0], device=x.device)

@@ -1,5 +1,6 @@
 """The layer beside cuDNN and cuSOLVER. The shim has neither, so there the tests look at what they would be asked."""
 
+import contextlib
 import copy
 import pickle
 import threading
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import thesis_ext as tx
 from tests.cuda.test_layer import assert_agree, backend, few_anchors  # noqa: F401
@@ -157,6 +159,32 @@ def test_the_backward_pass_of_more_rows_than_cusolver_takes(device, monkeypatch)
     eigh.reset_mock()
     assert_close(gradient(few.repeat(copies, 1)), expected, atol=1e-3, rtol=0)
     assert sum(len(call.args[0]) for call in eigh.call_args_list if call.args[0].dim() == 3) == 7 * copies
+
+
+class InTF32(TorchDispatchMode):
+    """Products lose the digits that a GPU's would. cuBLAS may keep them for some shapes, as this does for odd ones."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("mm", "addmm") and args[-1].dtype == torch.float32 and len(args[-2]) % 2 == 0:
+            args = *args[:-2], *((each.view(torch.int32) & -(2**13)).view(torch.float32) for each in args[-2:])
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_decoder_is_fused_although_torch_runs_it_in_tf32(device, as_function):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = nn.Linear(10, 300), nn.Linear(300, 700), nn.Linear(700, 784)
+    decoder = nn.Sequential(*(part for each in layers for part in (each, nn.Sigmoid()))).to(device)
+    layer = tx.ManifoldProjection(decoder.forward if as_function else decoder, 10, backend="fused")
+    x, before = torch.full((1, 784), 0.5, device=device), torch.get_float32_matmul_precision()
+    layer.solver = tx.AdamSolver([(1, 0.1)])
+    torch.set_float32_matmul_precision("high")
+    try:
+        with InTF32() if device.type == "cpu" else contextlib.nullcontext():
+            assert layer.solve(x).fused
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def test_a_plan_is_replaced_only_when_every_stream_has_finished(shim):

@@ -80,18 +80,20 @@ def gappy(x):
         ({"decoder": mlp(8, 20, 900)}, ["mask"], 6),
         ({}, [], 2),
         ({}, ["init"], 1),
+        ({}, ["mask", "weight"], 3),
         ({"anchors": normal(30, 8), "loss": "l1"}, ["mask"], 3),
         ({"operator": normal(41, 41) / 6}, ["mask"], 5),
         ({"prior": 0.1}, ["mask", "prior_mean"], 4),
         ({"solver": tx.AdamSolver([(3, 0.1)])}, [], 2),
         ({"decoder": Conditional(), "latent_shape": 8}, ["context"], 6),
     ],
-    ids=["folded", "default", "init", "l1", "operator", "prior_mean", "adam", "context"],
+    ids=["folded", "default", "init", "weight", "l1", "operator", "prior_mean", "adam", "context"],
 )
 def test_a_frozen_call_makes_no_wait_and_at_most_six_launches(shim, options, arguments, most):
     frozen = tx.ManifoldProjection(**{"decoder": mlp(8, 64, 64, 41)} | options).freeze()
     x = gappy(normal(7, getattr(frozen.layer.decoder, "inner", frozen.layer.decoder)[-1].out_features) / 4)
     given = {"init": normal(7, 8), "mask": normal(*x.shape) < 2, "prior_mean": normal(7, 8), "context": normal(7, 2)}
+    given["weight"] = normal(*x.shape).exp()
     given = {name: given[name] for name in arguments}
     if "context" in given:  # Only a call tells the context's shape.
         frozen.solve(x, **given)
@@ -99,6 +101,23 @@ def test_a_frozen_call_makes_no_wait_and_at_most_six_launches(shim, options, arg
         result = frozen.solve(x, **given)
     assert result.fused and len(names) <= most, names
     assert result.points.isnan().any(1).tolist() == [False] * 4 + [True, True, False]
+
+
+@pytest.mark.parametrize("bad", [-1e-3, math.inf, math.nan])
+def test_a_frozen_call_fails_only_the_row_with_a_bad_weight_in_an_observed_cell(device, bad):
+    decoder = mlp(8, 30, 41)
+    x, good = near(decoder, 4, 8)[0].to(device), normal(4, 41).div(2).exp().to(device)
+    frozen = tx.ManifoldProjection(decoder).to(device).freeze()
+    x[1, 7], x[2, 7], found = math.nan, math.nan, []
+    weight = good.clone()
+    weight[0, 7], weight[1, 7] = bad, bad
+    for each in (weight, good):
+        inputs = x.clone().requires_grad_(), each.requires_grad_()
+        result = frozen.solve(inputs[0], weight=each)
+        found.append([*result[:6], *torch.autograd.grad(result.points[1:].square().sum(), inputs)])
+        assert result.status.tolist() == [tx.Status.INVALID_INPUT if each is weight else 0, 0, 0, 0]
+    assert found[0][0][0].isnan().all()
+    assert_close(*([tensor[1:] for tensor in tensors] for tensors in found), atol=1e-5, rtol=1e-5)
 
 
 def in_steps(plan, fused, problem, batch, starts, known):

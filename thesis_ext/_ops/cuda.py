@@ -102,6 +102,11 @@ def is_capturing(device: torch.device) -> bool:
     return is_gpu(device) and runtime.is_capturing(device)
 
 
+def torch_rounding(device: torch.device) -> float:
+    """How far torch's outputs of a network may be from float32's, relative to the largest. A user may allow TF32."""
+    return 2e-3 if is_gpu(device) and torch.backends.cuda.matmul.fp32_precision == "tf32" else 1e-4
+
+
 def obstacle(device: torch.device, feature: Feature = "projection") -> str | None:
     """Why a feature's kernels cannot be used on this GPU, and what to do about it; None if they can.
 

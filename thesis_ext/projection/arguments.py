@@ -139,9 +139,11 @@ def flatten(
         targets = targets.reshape(rows, cells)
     targets = targets.contiguous()
     # The common case is no NaN and no infinity. A `blind` call does not look, and must suit any data.
-    complete = not (blind or cuda.is_capturing(x.device)) and math.isfinite(targets.sum().item())
+    blind = blind or cuda.is_capturing(x.device)
+    complete = not blind and math.isfinite(targets.sum().item())
     if weight is not None:
-        weight = _checked_weight(_broadcast("weight", weight, leading, shape, like).reshape(-1, cells), targets)
+        weight = _broadcast("weight", weight, leading, shape, like).reshape(-1, cells)
+        weight = weight if blind else _checked_weight(weight, targets)  # The GPU's kernel fails a row with a bad one.
     if operator is not None:
         operator = _broadcast("operator", operator, leading, operator.shape[-2:], like)
     if prior_mean is not None:
@@ -220,10 +222,10 @@ def _checked_weight(weight: Tensor, targets: Tensor) -> Tensor:
         low, high = values.aminmax()
         return bool((low >= 0) & (high < math.inf))
 
-    if not len(targets) or (not cuda.is_capturing(weight.device) and is_valid(weight)):
+    if not len(targets) or is_valid(weight):
         return weight
     weight = weight.where(~targets.isnan(), 0)  # An unobserved cell may have any weight.
-    if not cuda.is_capturing(weight.device) and not is_valid(weight):
+    if not is_valid(weight):
         raise ValueError("expected weight to be finite and at least 0 in every observed cell")
     return weight
 

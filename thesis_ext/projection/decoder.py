@@ -290,7 +290,8 @@ def check_rows_are_independent(problem: Problem, probe: Probe, predictions: Tens
             "if its code reaches Dropout through a closure, call .eval() on it"
         )
     # Another batch size may choose another kernel, on a GPU even one in TF32.
-    if not agree(torch.stack([predictions[row] for row in order]), shuffled, 1e-4, 1e-3 if again.is_cpu else 1e-2):
+    expected = torch.stack([predictions[row] for row in order])
+    if not agree(expected, shuffled, cuda.torch_rounding(again.device), 1e-3 if again.is_cpu else 1e-2):
         raise ValueError(
             "expected the decoder to give one point for one latent, but its output depends on the rest of the batch "
             "or on a row's place there; give tensors that have a row for each point as context=(...)"

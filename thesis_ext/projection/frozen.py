@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from thesis_ext._ops import cudnn
+from thesis_ext._ops import cuda, cudnn
 from thesis_ext.projection import export
 from thesis_ext.projection.archive import pack_archive
 from thesis_ext.projection.arguments import Arguments, inspect_for
@@ -75,6 +75,9 @@ class FrozenProjection(Projector):
             )
             self._outside.add(closure_tensors(decoder, operator, loss), self._registered())
         self.latent_shape = shape
+        self._planners: dict[object, tuple[Planner, Tensor | None]] = {}
+        self._ready: tuple[Planner, Tensor | None] | None = None
+        self._captured: dict[int, Planner] = {}  # CUDA graphs read their memory, so they last as long as the layer.
         self.register_load_state_dict_post_hook(_prepare_again)
         self._prepare()
 
@@ -83,10 +86,10 @@ class FrozenProjection(Projector):
 
     def _prepare(self) -> None:
         """Build every plan that can be built without a context, or a sample of x for a loss of the user's."""
-        self._planners: dict[object, tuple[Planner, Tensor | None]] = {}
+        self._drop_planners()
         self._settings = self.layer.settings()
         vars(self)["_layer"] = self.layer  # Looking up a submodule takes a microsecond.
-        self._ready: tuple[Planner, Tensor | None] | None = None
+        self._ready = None
         copies, inspection = [copy for _, copy in self._outside.pairs if copy.is_floating_point()], None
         like = copies[0].new_empty(0) if copies else torch.empty(0, device="cpu")
         with torch.inference_mode(False), torch.no_grad():
@@ -105,6 +108,13 @@ class FrozenProjection(Projector):
             archive = pack_archive(self._ready[0], self.layer.gradient) if self._ready and self._in_kernels else like
         self.register_buffer("archive", archive, persistent=False)
         self._key = export.register(self)
+
+    def _drop_planners(self) -> None:
+        """Another stream may still be reading them."""
+        planners = [*self._planners.values(), *([self._ready] if self._ready else [])]
+        for device in filter(cuda.is_gpu, {planner.space.device for planner, _ in planners}):
+            cuda.runtime.finish_all(device)
+        self._planners = {}
 
     def _inspect(self, arguments: Arguments) -> Inspection:
         problem, own = self._view
@@ -129,7 +139,7 @@ class FrozenProjection(Projector):
         key = (*forms, arguments.operator is None, x.shape if x.dim() == 1 else None)
         if (found := self._planners.get(key)) is None:
             if len(self._planners) >= _MOST_PLANNERS:
-                self._planners.clear()
+                self._drop_planners()
             with full_precision(x, differentiable=False):
                 found = self._planners[key] = self._make_planner(self._inspect(arguments))
         return found
@@ -148,6 +158,8 @@ class FrozenProjection(Projector):
         """See `call.project`."""
         planner, prior = self.planner_for(arguments)
         x, inspection, identity = arguments.x, planner.snapshot.inspection, self._layer.gradient == "identity"
+        if cuda.is_capturing(x.device):
+            self._captured[id(planner)] = planner
         if self._in_kernels and not (x.requires_grad or arguments.has_more_than_init()) and is_plain(x):
             return project(planner, inspection, arguments, prior, identity, in_kernels=True)
         with full_precision(x, torch.is_grad_enabled()):
@@ -170,7 +182,7 @@ class FrozenProjection(Projector):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_planners": {}, "_ready": None, "_view": None}
+        return {**super().__getstate__(), "_planners": {}, "_ready": None, "_view": None, "_captured": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

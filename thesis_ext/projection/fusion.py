@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import torch
 
+from thesis_ext._ops import cuda
 from thesis_ext._ops import decode as kernels
 from thesis_ext._ops.program import Program, count_products, obstacle
 from thesis_ext.projection.backends import Fused
 from thesis_ext.projection.decoder import agree, check_rows_are_independent, has_unseen_calls
 from thesis_ext.projection.operators import as_matrix
 from thesis_ext.projection.snapshot import Snapshot
-from thesis_ext.projection.tracing import Lowered, NotFusedError, lower
+from thesis_ext.projection.tracing import Indices, Lowered, NotFusedError, lower
 
 _MOST_CACHED_MOVES = 2**19
 
@@ -37,7 +38,7 @@ def fuse(snapshot: Snapshot) -> Fusion:
         only_parameters = inspection.fingerprint or all(isinstance(t, torch.nn.Parameter) for t in inspection.tensors)
         if snapshot.traces and not only_parameters and has_unseen_calls(snapshot.problem, probe):
             raise NotFusedError("it computes something outside torch's functions")
-        lowered = lower_snapshot(snapshot)
+        lowered = lower_snapshot(snapshot, snapshot.indices)
         if predictions.dtype != torch.float32:
             raise NotFusedError(f"it is in {predictions.dtype}")
         if (reason := obstacle("search", lowered.model, at_any_speed=backend == "fused")) is not None:
@@ -46,7 +47,7 @@ def fuse(snapshot: Snapshot) -> Fusion:
             raise NotFusedError("its convolutions have so few channels that torch is faster")
         fused = Fused.of(lowered)
         found = kernels.decode(fused.model, probe.latents, fused.read(snapshot.problem, probe.context))
-        if not agree(predictions.reshape(2, -1), found, rounding=1e-4, slack=1e-2):
+        if not agree(predictions.reshape(2, -1), found, cuda.torch_rounding(found.device), slack=1e-2):
             lowered = None
             raise NotFusedError("the kernels do not reproduce its output")
     except NotFusedError as error:
@@ -64,12 +65,12 @@ def _is_mostly_moves(program: Program) -> bool:
     return moves > max(_MOST_CACHED_MOVES, count_products(program) / 32)
 
 
-def lower_snapshot(snapshot: Snapshot) -> Lowered:
+def lower_snapshot(snapshot: Snapshot, indices: Indices) -> Lowered:
     inspection = snapshot.inspection
     if not snapshot.traces:
         raise NotFusedError(inspection.obstacle)
     (decoder, *traced), like = snapshot.traces, inspection.probe.latents
     operator = None if inspection.problem.operator is None else snapshot.problem.operator
     if traced or operator is None:
-        return lower(decoder, traced[0] if traced else None, like)
-    return lower(decoder, as_matrix(operator, like.new_empty(inspection.point_shape)), like)
+        return lower(decoder, traced[0] if traced else None, like, indices)
+    return lower(decoder, as_matrix(operator, like.new_empty(inspection.point_shape)), like, indices)

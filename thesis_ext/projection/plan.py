@@ -27,7 +27,7 @@ from thesis_ext.projection.solvers import AdamSolver, Solver
 from thesis_ext.projection.starts import NearestAnchors, Starts
 from thesis_ext.projection.survey import Survey, Typical, shuffled, typical_anchors, typical_draw
 from thesis_ext.projection.tolerance import choose_method
-from thesis_ext.projection.tracing import Lowered
+from thesis_ext.projection.tracing import Lowered, NotFusedError
 
 _GUESS_FROM_DIM = 8  # From here a sample of anchors has gaps, and a linear guess often starts nearer.
 _SPARSE_FROM_DIM = 16  # From here a second anchor is no better a start than the first.
@@ -97,7 +97,7 @@ class Planner:
         fused = self.fused_for(own_operator)
         cheap = self.frozen or (fused is not None and fused.sites == 1)
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
-        has_zeros, uneven = (False, False) if batch.weight is None else inspect_weights(batch.weight)
+        has_zeros, uneven = (False, False) if batch.weight is None else inspect_weights(batch.weight, blind)
         incomplete = has_zeros or not batch.complete
         weighted, has_mean = batch.weight is not None, batch.prior_mean is not None
         return Request(batch.init is not None, own_operator, has_mean, weighted, incomplete, needy, uneven, few_rows)
@@ -133,8 +133,12 @@ class Planner:
         """For a CUDA graph, which then packs the weights itself, and projects onto those of each replay."""
         if not isinstance(plan.backend, Fused) or not inspection.traces:
             raise RuntimeError(self.not_captured(self.obstacle or "it has an operator for each row"))
-        with torch.no_grad():
-            fused = Fused.of(lower_snapshot(Snapshot(inspection, self.settings, None, copy=False)))
+        try:
+            with torch.no_grad():
+                now = Snapshot(inspection, self.settings, None, copy=False)
+                fused = Fused.of(lower_snapshot(now, self.snapshot.indices))
+        except NotFusedError as error:
+            raise RuntimeError(f"this layer cannot be captured, because {error}") from None
         return plan._replace(backend=fused, folded=None)
 
     def fused_for(self, own_operator: bool) -> Fused | None:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from thesis_ext._ops import cuda
-
 _UNEVEN = 300  # A row's largest weight over their geometric mean.
 
 
@@ -24,9 +22,9 @@ class Request(NamedTuple):
     few_rows: bool = False  # Too few to repay a survey, unless the decoder is a fused MLP.
 
 
-def inspect_weights(weight: Tensor) -> tuple[bool, bool]:
-    """Whether any weight is zero, and whether a row's are very uneven. A CUDA graph must allow for both."""
-    if cuda.is_capturing(weight.device):
+def inspect_weights(weight: Tensor, blind: bool) -> tuple[bool, bool]:
+    """Whether any weight is zero, and whether a row's are very uneven. A `blind` call must allow for both."""
+    if blind:
         return True, True
     logs = weight.log()
     has_zeros = not math.isfinite(logs.sum().item())

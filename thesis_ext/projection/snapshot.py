@@ -12,6 +12,7 @@ from thesis_ext.projection.decoder import Inspection, agree, rebind
 from thesis_ext.projection.eval_view import by_id
 from thesis_ext.projection.problem import Problem
 from thesis_ext.projection.settings import Settings
+from thesis_ext.projection.tracing import Indices
 
 
 class Snapshot:
@@ -25,6 +26,7 @@ class Snapshot:
         self._outline = _outline(inspection, settings, originals)
         self.tensors = self._copies[: len(inspection.tensors)]
         self.anchors = None if anchors is None else self._copies[-1]
+        self.indices: Indices = {}  # Lowering the traces fills it.
         copies = by_id(zip(originals, self._copies, strict=True))
         self.traces = [
             trace._replace(constants=[copies[id(tensor)] for tensor in trace.constants]) for trace in inspection.traces

@@ -14,11 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thesis_ext._ops import cuda
 from thesis_ext._ops.program import MAX_CELLS, MAX_WIDTH, Kind, Op
 from thesis_ext.projection.tracing.contexts import ContextPart
 
 _MOST_PARTS = 8  # More runs of channels than this are gathered at once.
 _MOST_REPEATED = 16  # A product with a wider context or constant is made once, and not at each evaluation.
+
+# Indices on the device, by their shape and contents. A CUDA graph cannot copy from the host, so it lowers a trace with
+# those that an earlier lowering left.
+Indices = dict[tuple[torch.Size, bytes], Tensor]
 
 
 class NotFusedError(Exception):
@@ -49,7 +54,8 @@ def count_up(count: int) -> Tensor:
 class Builder:
     """A SCALE without weights stands for ones and zeros until the program is simplified."""
 
-    def __init__(self, dim: int, like: Tensor) -> None:
+    def __init__(self, dim: int, like: Tensor, indices: Indices) -> None:
+        self._indices = indices
         self.like, self.ops, self._bases = like, [Op(Kind.LATENT, 1, dim)], [1, 1 + dim]
         self.contexts: dict[int, ContextPart] = {}  # For each CONTEXT.
 
@@ -69,6 +75,8 @@ class Builder:
 
     def constant(self, tensor: Tensor, shape: tuple[int, ...]) -> Cells:
         """A tensor that depends on neither the latent nor the context, broadcast to `shape`."""
+        if tensor.device != self.like.device and tensor.numel() == 1:  # A CUDA graph could not copy it from the host.
+            tensor = self.like.new_full(tensor.shape, tensor.item())
         value = self.emit(Kind.CONSTANT, 1, tensor.numel(), weight=tensor.to(self.like).reshape(1, -1))
         return Cells(shape, self._addresses_of(value).view(tensor.shape).expand(shape).reshape(2, -1)[0])
 
@@ -289,7 +297,11 @@ class Builder:
         return self.sparse(value, shape, block, torch.stack([targets, flat[::block][targets] // block]))
 
     def _index(self, places: Tensor) -> Tensor:
-        return places.to(self.like.device)
+        if not cuda.is_gpu(self.like.device):
+            return places.to(self.like.device)
+        if (key := (places.shape, places.numpy().tobytes())) not in self._indices:
+            self._indices[key] = places.to(self.like.device)
+        return self._indices[key]
 
 
 _LEAVES = (Kind.CONTEXT, Kind.CONSTANT)

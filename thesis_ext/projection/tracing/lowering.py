@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thesis_ext._ops.program import Dense, Kind, Program, chain
 from thesis_ext.projection.recording import map_leaves
-from thesis_ext.projection.tracing.builder import Builder, Cells, NotFusedError
+from thesis_ext.projection.tracing.builder import Builder, Cells, Indices, NotFusedError
 from thesis_ext.projection.tracing.contexts import ContextPart, ContextReader
 from thesis_ext.projection.tracing.readers import READERS
 from thesis_ext.projection.tracing.reading import Reading
@@ -24,9 +24,9 @@ class Lowered(NamedTuple):
     contexts: ContextReader | None
 
 
-def lower(decoder: Trace, operator: Trace | Dense | None, like: Tensor) -> Lowered:
+def lower(decoder: Trace, operator: Trace | Dense | None, like: Tensor, indices: Indices) -> Lowered:
     """`like` has the latents' dtype and device."""
-    builder = Builder(math.prod(decoder.shape[1:]), like)
+    builder = Builder(math.prod(decoder.shape[1:]), like, indices)
     points = _read(builder, decoder)
     program, parts = _finish(builder, builder.in_order(points))
     if not any(op.kind == Kind.DENSE for op in program):
@@ -37,9 +37,9 @@ def lower(decoder: Trace, operator: Trace | Dense | None, like: Tensor) -> Lower
     if isinstance(operator, Dense):
         measuring = chain([operator])
     else:
-        own = Builder(points.count, like)
+        own = Builder(points.count, like, indices)
         measuring = _finish(own, own.in_order(_read(own, operator)))[0]
-    both = Builder(program[0].width, like)
+    both = Builder(program[0].width, like, indices)
     points = Cells(points.shape, inline(both, Cells(decoder.shape, 0), program))
     return Lowered(program, measuring, simplify(both.ops, inline(both, points, measuring), like)[0], contexts)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from thesis_ext._ops import cuda
 from thesis_ext.projection.recording import map_leaves
 from thesis_ext.projection.tracing.builder import Cells, NotFusedError
 from thesis_ext.projection.tracing.reading import Reading, require_fixed
@@ -24,6 +25,8 @@ def move(r: Reading, *args: Any, **kwargs: Any) -> Cells | list[Cells]:
 
     def plain(value: Any) -> Any:
         require_fixed(value)
+        if isinstance(value, Tensor) and cuda.is_capturing(value.device):
+            raise NotFusedError("a CUDA graph cannot read the tensor by which it indexes; capture layer.freeze()")
         return value.cpu() if isinstance(value, Tensor) else value
 
     result = r.function(map_leaves(addresses, args[0]), *map_leaves(plain, args[1:]), **map_leaves(plain, kwargs))
