@@ -22,9 +22,9 @@ class Request(NamedTuple):
     few_rows: bool = False  # Too few to repay a survey, unless the decoder is a fused MLP.
 
 
-def inspect_weights(weight: Tensor, blind: bool) -> tuple[bool, bool]:
-    """Whether any weight is zero, and whether a row's are very uneven. A `blind` call must allow for both."""
-    if blind:
+def inspect_weights(weight: Tensor, unread: bool) -> tuple[bool, bool]:
+    """Whether any weight is zero, and whether a row's are very uneven. If they stay `unread`, both may be so."""
+    if unread:
         return True, True
     logs = weight.log()
     has_zeros = not math.isfinite(logs.sum().item())
