@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import thesis_ext as tx
+from tests.cuda.fixtures import backend, few_anchors  # noqa: F401
 from tests.cuda.graphs import capture
 from tests.cuda.other_device import other_device
 from tests.cuda.shim import TURING_SHARED_BYTES
@@ -27,17 +28,6 @@ OPTIONS = {
     "anchors": {"anchors": normal(50, 8), "starts": 3, "prior": 0.01, "bounds": (-1, 1)},
 }
 options = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-
-
-@pytest.fixture(params=["shim", "gpu"])
-def backend(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def few_anchors(monkeypatch):
-    """The shim would spend most of these tests decoding anchors."""
-    monkeypatch.setattr("thesis_ext.projection.survey.default_anchor_count", lambda *_: 64)
 
 
 def on_cpu(layer, x, **arguments):

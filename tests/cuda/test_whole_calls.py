@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thesis_ext as tx
+from tests.cuda.fixtures import backend, few_anchors  # noqa: F401
 from tests.cuda.shim import HOPPER_SHARED_BYTES
 from tests.projection.decoders import mlp, near, normal
 from thesis_ext._ops.native import workspace
@@ -22,17 +23,6 @@ from thesis_ext.projection.starts import NearestAnchors
 
 _READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu)
 _WAITS = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzero", "masked_select", "index", "index_put_"}
-
-
-@pytest.fixture(params=["shim", "gpu"])
-def backend(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def few_anchors(monkeypatch):
-    """The shim would spend most of these tests decoding anchors."""
-    monkeypatch.setattr("thesis_ext.projection.survey.default_anchor_count", lambda *_: 64)
 
 
 @contextmanager
