@@ -1,6 +1,6 @@
 // One launch takes each tile of sequences through encoder, sample, decoder, both loss terms and the whole backward
 // pass. A small launch before it packs the weights, and one after it adds up the blocks' results.
-#include "cpu/arena.h"
+#include "core/arena.h"
 #include "cuda/bottleneck.h"
 #include "cuda/bottleneck_network.cuh"
 #include "cuda/bottleneck_weights.cuh"
@@ -338,7 +338,7 @@ int64_t bottleneck_loss(const BottleneckLossParams& params, Launch launch) {
   job.layout = lay_out(params.model, params.batch, params.steps, launch.device,
                        resident_blocks(bottleneck_loss_kernel, launch.device));
   const Layout& layout = job.layout;
-  cpu::Arena arena(launch.workspace);
+  Arena arena(launch.workspace);
   job.packed = arena.take(layout.packed_floats);
   job.kept = arena.take<int64_t>(kCounters);
   job.terms = arena.take<double>(2 * layout.blocks);

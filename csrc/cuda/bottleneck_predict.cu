@@ -2,7 +2,7 @@
 // paths. So the paths of even a single series spread over the GPU.
 #include <initializer_list>
 
-#include "cpu/arena.h"
+#include "core/arena.h"
 #include "cuda/bottleneck.h"
 #include "cuda/bottleneck_network.cuh"
 #include "cuda/bottleneck_weights.cuh"
@@ -133,7 +133,7 @@ int64_t bottleneck_predict(const BottleneckPredictParams& params, Launch launch)
   Pass pass{};
   pass.params = params;
   pass.layout = lay_out(model, params.batch, params.steps, launch.device, resident);
-  cpu::Arena arena(launch.workspace);
+  Arena arena(launch.workspace);
   pass.packed = arena.take(pass.layout.packed_floats);
   pass.codes = arena.take(params.batch * params.steps * 2 * model.latent());
   pass.outputs = arena.take(params.batch * params.paths * params.steps * model.decoder.outputs);

@@ -1,6 +1,7 @@
 // Writing the scripts of cuda/script.cuh for a search alone and for a whole solve, and running them.
 #include <stdexcept>
 
+#include "core/arena.h"
 #include "cuda/script.cuh"
 
 namespace tx::cuda {
@@ -8,6 +9,7 @@ namespace {
 
 constexpr int kMaxSharedState = 1024;  // In floats. Larger states would crowd out rows, and stay in global memory.
 constexpr int kNoPause = INT32_MAX;
+constexpr int kCacheLine = 128;
 
 template <class Solver>
 __global__ void __launch_bounds__(kMaxThreads, 1) solve_kernel(const __grid_constant__ Script<Solver> script) {
@@ -32,19 +34,6 @@ void run(const char* name, Script<Solver> script, const Program& program, int gr
   script.rounds = plan.rounds, script.group = group;
   start(name, solve_kernel<Solver>, plan.shape, launch, script);
 }
-
-// Hands out the parts of a workspace. Without one it only counts.
-struct Parts {
-  void* workspace;
-  int64_t bytes = 0;
-
-  template <class T>
-  T* take(int64_t count) {
-    const int64_t first = bytes;
-    bytes = round_up<int64_t>(first + count * int{sizeof(T)}, 128);
-    return workspace ? reinterpret_cast<T*>(static_cast<char*>(workspace) + first) : nullptr;
-  }
-};
 
 void set_precision(Adam<float>&, float) {}
 void set_precision(QuasiNewton<float>& solver, float precision) { solver.precision = precision; }
@@ -124,7 +113,7 @@ int64_t solve(const SolveParams<Solver>& params, Launch launch) {
   if (prior.sample_count > DefaultPrior::kMaxSamples) throw std::invalid_argument("too many typical latents");
   Descent<float, Solver> descent = params.descent;
   const int64_t rows = descent.rows;
-  Parts parts{launch.workspace};
+  Arena parts(launch.workspace, kCacheLine);
   descent.states = parts.take<float>(rows * descent.starts * descent.state_size());
   Script<Solver> script{};
   script.context = params.context, script.observed = script.about_means = params.observed, script.prior = prior;
@@ -139,7 +128,7 @@ int64_t solve(const SolveParams<Solver>& params, Launch launch) {
                                  {parts.take<float>(rows * descent.dim()), parts.take<float>(rows),
                                   parts.take<float>(rows), parts.take<int32_t>(rows), parts.take<Status>(rows)});
   }
-  if (rows == 0 || !launch.workspace) return parts.bytes;
+  if (rows == 0 || !launch.workspace) return parts.bytes();
   write_steps(params, script);
 
   // A few rows whose starts overflow a tile would leave most of the device idle, so their first search goes by itself.
@@ -154,7 +143,7 @@ int64_t solve(const SolveParams<Solver>& params, Launch launch) {
     for (int i = 0; i < script.count; ++i) script.steps[i] = script.steps[i + kStepsByJobs];
   }
   run("solve", script, params.program, descent.starts, launch);
-  return parts.bytes;
+  return parts.bytes();
 }
 
 template int64_t search(const SearchParams<Adam<float>>&, Launch);

@@ -69,6 +69,9 @@ class Op(NamedTuple):
     def cells(self) -> int:
         return self.sites * self.width
 
+    def is_within_limits(self) -> bool:
+        return 0 < self.width <= MAX_WIDTH and 0 < self.sites * (self.width + 15) <= MAX_CELLS
+
     def operands(self) -> list[int]:
         return [operand for operand in (self.input, self.factor, self.addend) if operand >= 0]
 
@@ -162,7 +165,7 @@ class Packed:
 def _check(program: Program) -> None:
     """The kernels trust all of this."""
     for index, op in enumerate(program):
-        if not (0 < op.width <= MAX_WIDTH and 0 < op.sites * (op.width + 15) <= MAX_CELLS):
+        if not op.is_within_limits():
             raise ValueError(f"expected widths from 1 to {MAX_WIDTH}, got {op.sites} sites of {op.width}")
         if (
             max(op.operands(), default=-1) >= index

@@ -137,10 +137,14 @@ def _centre(points: Tensor) -> Tensor:
 
 
 def _principal_directions(points: Tensor, rank: int) -> Tensor:
-    """(outputs, rank), orthonormal: subspace iteration from the first rows, with all rows scaled to length one."""
-    points = (points / points.norm(dim=1, keepdim=True)).nan_to_num(0.0, 0.0, 0.0)
+    """With all rows scaled to length one."""
+    return leading_subspace((points / points.norm(dim=1, keepdim=True)).nan_to_num(0.0, 0.0, 0.0), rank, rounds=2)
+
+
+def leading_subspace(points: Tensor, rank: int, rounds: int) -> Tensor:
+    """(outputs, rank), orthonormal: subspace iteration from the first rows."""
     basis = points[:rank].T
-    for _ in range(2):
+    for _ in range(rounds):
         basis = torch.linalg.qr(points.T @ (points @ basis)).Q
     return basis
 

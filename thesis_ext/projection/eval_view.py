@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from thesis_ext._ops import cuda, cudnn
+from thesis_ext.projection.recording import map_leaves
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -171,10 +172,8 @@ class _Substitution(TorchFunctionMode):
         self.replacements = replacements
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        named = {name: self._replace(value) for name, value in kwargs.items()} if kwargs else {}
-        return func(*map(self._replace, args), **named)
+        args, named = map_leaves(self._replace, (tuple(args), kwargs or {}))
+        return func(*args, **named)
 
     def _replace(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._replace, value))
         return self.replacements.get(id(value), value)

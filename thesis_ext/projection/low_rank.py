@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops.program import Kind, Op, Program, count_products
+from thesis_ext.projection.anchors import leading_subspace
 from thesis_ext.projection.interpreter import interpret
 
 SAMPLE = 2048  # Latents enough to factor by.
@@ -63,9 +64,7 @@ def _factors(op: Op, place: int, inputs: Tensor, effects: Tensor, rank: int) -> 
     offsets = torch.nn.functional.normalize(inputs - mean, dim=1).nan_to_num(0.0, 0.0, 0.0)
     weighted = op.weight * effects[:, None]
     outputs = (offsets @ weighted.T).nan_to_num(0.0, 0.0, 0.0)
-    basis = outputs[: 2 * rank].T
-    for _ in range(3):
-        basis = torch.linalg.qr(outputs.T @ (outputs @ basis)).Q
+    basis = leading_subspace(outputs, 2 * rank, rounds=3)
     basis = basis @ torch.linalg.svd((outputs @ basis).nan_to_num(0.0, 0.0, 0.0), full_matrices=False).Vh[:rank].T
     if not (outputs @ basis).square().sum() > (1 - _MOST_LOST) * outputs.square().sum():
         return [op]

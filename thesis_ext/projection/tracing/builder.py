@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops import cuda
-from thesis_ext._ops.program import MAX_CELLS, MAX_WIDTH, Kind, Op
+from thesis_ext._ops.program import Kind, Op
 from thesis_ext.projection.tracing.contexts import ContextPart
 
 _MOST_PARTS = 8  # More runs of channels than this are gathered at once.
@@ -63,7 +63,7 @@ class Builder:
         return self.append(Op(kind, sites, width, **fields))
 
     def append(self, op: Op) -> int:
-        if not (0 < op.width <= MAX_WIDTH and 0 < op.sites * (op.width + 15) <= MAX_CELLS):
+        if not op.is_within_limits():
             raise NotFusedError(f"it makes a tensor of {op.cells:,} cells for each point")
         self.ops.append(op)
         self._bases.append(self._bases[-1] + op.cells)
