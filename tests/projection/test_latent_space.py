@@ -1,5 +1,7 @@
 """The latent scale and the preconditioner, on decoders for which they are known."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -17,6 +19,13 @@ def test_the_scale_is_near_where_the_decoder_saturates(units):
     scale = find_scale(lambda t: (t / units @ MATRIX).tanh(), SPACE)
     assert (scale.axes == 1).all()
     assert units / 4 < scale.low < scale.high < 8 * units
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("units", [1e-3, 1.0, 1e3])
+def test_the_scale_of_an_exponential_is_near_where_it_explodes_and_not_where_it_overflows(units, dtype):
+    scale = find_scale(lambda t: (t / units @ MATRIX.to(dtype)).exp(), replace(SPACE, dtype=dtype))
+    assert units / 4 < scale.low < scale.high < 4 * units
 
 
 def test_an_axis_in_other_units_gets_its_own_scale():

@@ -6,6 +6,7 @@ Everything here uses only values of the decoder and a seeded generator of its ow
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ MOST_PRECONDITIONED = 512  # Wider latents get no preconditioner, and no scale f
 _OCTAVES = 24  # Scales from 2⁻²⁴ to 2²⁴ are tried.
 _RAYS = 4
 _MOST_OUTPUTS = 2048
+_RESOLVED = 2000  # A change of the output counts if it is this many times the output's rounding.
+_LINEAR, _NONLINEAR = 0.02, 0.2  # Levels of `Rung.nonlinearity`.
+_SATURATING, _EXPLODING = 1.4, 10  # Levels of `Rung.growth`.
+_OTHER_UNITS, _NO_EFFECT = 4, 1e4  # Ratios of the median axis's gain to another's.
 
 
 @dataclass(frozen=True)
@@ -54,62 +59,69 @@ class Scale:
     high: float
 
 
+class Rung(NamedTuple):
+    """How the output moves away from the centre's when the latent's radius doubles to `radius`."""
+
+    radius: float
+    nonlinearity: float  # The error of linear extrapolation, relative to the move: 1 once the decoder saturates.
+    growth: float  # The move over that at half the radius: 2 for a linear decoder, and 1 for a saturated one.
+
+
 def find_scale(decode: Decode, space: LatentSpace) -> Scale:
     """The range of latent scales over which the decoder does something new."""
-    decode = thinned(decode, space)
-    scale = _climb(decode, space, torch.ones_like(space.centre()[0]))
+    decode, axes = thinned(decode, space), torch.ones_like(space.centre()[0])
+    scale = Scale(axes, *_active_range(_ladder(decode, space, axes)))
     if not 1 < space.dim <= MOST_PRECONDITIONED:
         return scale
-    # Axes whose gain is far from the typical one are in other units. Those with no effect are left alone.
-    points, steps = space.centre(), scale.axes * scale.low / 8
-    gains = jacobian(decode, space, points, steps)[0].norm(dim=1)
+    gains = jacobian(decode, space, space.centre(), axes * scale.low / 8)[0].norm(dim=1)
     ratios = gains[gains > 0].median() / gains
-    axes = ratios.where((ratios < 1 / 4) | (ratios > 4), 1.0)
-    axes = axes.where(axes < 1e4, 1.0)
-    return scale if bool((axes == 1).all()) else _climb(decode, space, axes)
+    axes = ratios.where(((ratios < 1 / _OTHER_UNITS) | (ratios > _OTHER_UNITS)) & (ratios < _NO_EFFECT), 1.0)
+    return scale if bool((axes == 1).all()) else Scale(axes, *_active_range(_ladder(decode, space, axes)))
 
 
-def _climb(decode: Decode, space: LatentSpace, axes: Tensor) -> Scale:
-    try:
-        return _climb_to(_OCTAVES, decode, space, axes)
-    except (ValueError, AssertionError):  # Decoders that validate their intermediate values refuse vast latents.
-        return _climb_to(2, decode, space, axes)
-
-
-def _climb_to(top: int, decode: Decode, space: LatentSpace, axes: Tensor) -> Scale:
-    """Follow a few rays out from the centre, doubling the radius at each rung, up to 2^top."""
+def _ladder(decode: Decode, space: LatentSpace, axes: Tensor) -> list[Rung]:
+    """Follow a few rays out from the centre, doubling the radius, for as long as the output is finite."""
     centre, rays = space.centre(), space.normal(_RAYS // 2, space.generator()) * axes
     rays = torch.cat([rays, -rays]) / rays.div(axes).square().mean().sqrt()
-    radii = 2.0 ** torch.arange(-_OCTAVES - 1, top + 1, dtype=space.dtype, device=space.device)
-    points = decode(space.confine(torch.cat([centre, (centre + radii[:, None, None] * rays).flatten(0, 1)])))
-    offsets = (points[1:] - points[0]).view(len(radii), -1)
-    lengths = offsets.norm(dim=1)
-    bends = (offsets[1:] - 2 * offsets[:-1]).norm(dim=1) / lengths[1:]  # 0 on a straight line, 1 when saturated.
-    usable = (lengths[:-1] > 2000 * torch.finfo(space.dtype).eps * points[0].norm()) & bends.isfinite()
-    table = torch.stack([radii[1:], bends, lengths[1:] / lengths[:-1]], dim=1)[usable].tolist()
+    radii = 2.0 ** torch.arange(-_OCTAVES - 1, _OCTAVES + 1, dtype=space.dtype, device=space.device)
 
-    # Bending is counted from its level at the smallest radius, where t² or a normalised latent is already not straight.
-    changes = [abs(bend - table[0][1]) for _, bend, _ in table]
-    if max(changes, default=0.0) < 0.02:
-        return Scale(axes, 0.25, 8.0)  # The decoder has no scale of its own.
-    threshold = min(0.2, max(changes) / 2)
-    rung = next(i for i, change in enumerate(changes) if change >= threshold)
-    bent = table[rung][0] * 2 ** ((threshold - changes[rung]) / (changes[rung] - changes[rung - 1]))
-    # A decoder that saturates was trained near where it does. One that grows for ever shows only where it first bends.
-    saturated = max([bent, *(radius for radius, _, growth in table if growth > 1.4)])
-    if saturated < 64 * bent:
-        return Scale(axes, 0.6 * saturated, 1.8 * saturated)
-    keeps_growing = all(
-        growth > 1.4 for *_, growth in table[-4:]
-    )  # As a ReLU network does, and a periodic one does not.
-    return Scale(axes, 2 * bent, (128 if keeps_growing else 32) * bent)
+    def along_rays(radii: Tensor) -> Tensor:
+        return decode(space.confine(torch.cat([centre, (centre + radii[:, None, None] * rays).flatten(0, 1)])))
+
+    try:
+        points = along_rays(radii)
+    except (ValueError, AssertionError):  # Decoders that validate their intermediate values refuse vast latents.
+        points = along_rays(radii := radii[radii <= 4])
+    moves = (points[1:] - points[0]).view(len(radii), -1)
+    lengths = moves.norm(dim=1)
+    nonlinearity = (moves[1:] - 2 * moves[:-1]).norm(dim=1) / lengths[1:]
+    usable = (lengths[:-1] > _RESOLVED * torch.finfo(space.dtype).eps * points[0].norm()) & nonlinearity.isfinite()
+    table = torch.stack([radii[1:], nonlinearity, lengths[1:] / lengths[:-1]], dim=1)
+    return [Rung(*row) for row in table[usable].tolist()]
+
+
+def _active_range(rungs: list[Rung]) -> tuple[float, float]:
+    # t², or a normalised latent, is nonlinear at any radius, so only a change from the first rung's level counts.
+    changes = [abs(rung.nonlinearity - rungs[0].nonlinearity) for rung in rungs]
+    if max(changes, default=0.0) < _LINEAR:
+        return 0.25, 8.0  # The decoder has no scale of its own.
+    threshold = min(_NONLINEAR, max(changes) / 2)
+    first = next(index for index, change in enumerate(changes) if change >= threshold)
+    onset = rungs[first].radius * 2 ** ((threshold - changes[first]) / (changes[first] - changes[first - 1]))
+    # A decoder that saturates or explodes was trained near where it does. Others show only where they turn nonlinear.
+    explodes = rungs[-1].growth > _EXPLODING
+    end = max([onset, *(rung.radius for rung in rungs if _SATURATING < rung.growth <= _EXPLODING)])
+    if explodes or end < 64 * onset:
+        return 0.6 * end, 1.8 * end
+    keeps_growing = all(rung.growth > _SATURATING for rung in rungs[-4:])  # As ReLUs do, and sines do not.
+    return 2 * onset, (128 if keeps_growing else 32) * onset
 
 
 def sample_latents(space: LatentSpace, scale: Scale, count: int) -> Tensor:
     """Gaussian latents whose scales are spread log-uniformly over the range; in a bounded box, some are uniform."""
     generator = space.generator()
-    reach = math.log(8) / space.dim  # In few dimensions a sample can afford to cover more.
-    low, high = math.log(scale.low) - reach / 2, math.log(scale.high) + reach
+    margin = math.log(8) / space.dim  # In few dimensions a sample can afford to cover more.
+    low, high = math.log(scale.low) - margin / 2, math.log(scale.high) + margin
     radii = (low + (high - low) * space.uniform(count, 1, generator)).exp()
     latents = space.centre() + radii * scale.axes * space.normal(count, generator)
     if space.bounds is not None:
