@@ -117,7 +117,7 @@ def flatten(
     inspection: Inspection,
     settings: Settings,
     prior: Tensor | None,
-    blind: bool = False,
+    sync_free: bool = False,
     nan: Tensor | float = math.nan,
 ) -> tuple[Batch, tuple[int, ...]]:
     """The batch, through operations that autograd follows, and the shape of its batch dimensions."""
@@ -138,12 +138,12 @@ def flatten(
     if targets.shape != (rows, cells):
         targets = targets.reshape(rows, cells)
     targets = targets.contiguous()
-    # The common case is no NaN and no infinity. A `blind` call does not look, and must suit any data.
-    blind = blind or cuda.is_capturing(x.device)
-    complete = not blind and math.isfinite(targets.sum().item())
+    # The common case is no NaN and no infinity. A `sync_free` call cannot look, and must suit any data.
+    sync_free = sync_free or cuda.is_capturing(x.device)
+    complete = not sync_free and math.isfinite(targets.sum().item())
     if weight is not None:
         weight = _broadcast("weight", weight, leading, shape, like).reshape(-1, cells)
-        weight = weight if blind else _checked_weight(weight, targets)  # The GPU's kernel fails a row with a bad one.
+        weight = weight if sync_free else _checked_weight(weight, targets)  # The kernel then fails a bad row.
     if operator is not None:
         operator = _broadcast("operator", operator, leading, operator.shape[-2:], like)
     if prior_mean is not None:

@@ -56,9 +56,14 @@ class Projector(Opaque):
             mask: Booleans that broadcast to x, True where observed.
             init: (..., *latent_shape) or (..., starts, *latent_shape): where to start, in place of the anchors.
             context: Tensors that begin with x's batch dimensions. The decoder gets each point's share after its latent.
-            weight: Broadcasts to x: how much each cell's loss counts, such as an inverse variance.
+                If the shapes leave the number of batch dimensions open, one is tried first.
+            weight: Broadcasts to x: how much each cell's loss counts, such as an inverse variance. It must be finite
+                and at least 0 in observed cells. A frozen layer on a GPU does not raise, but fails that row.
             operator: (..., measurements, outputs): a matrix for each point.
             prior_mean: (..., *latent_shape): where the prior is centred, in place of zero. It is also a start.
+
+        Raises:
+            ValueError: If an argument does not fit, or would have no effect, as `prior_mean` without a prior.
         """
         return self._solve(Arguments.of(x, mask, init, weight, operator, prior_mean, context))
 
@@ -101,8 +106,8 @@ def project(
     """
     if identity and (planner.measured or arguments.operator is not None):
         raise ValueError("expected no operator with gradient='identity', since the points are not shaped like x")
-    blind = planner.is_blind(arguments.operator is not None)
-    batch, leading = flatten(arguments, inspection, planner.settings, prior, blind, planner.nan)
+    sync_free = planner.is_sync_free(arguments.operator is not None)
+    batch, leading = flatten(arguments, inspection, planner.settings, prior, sync_free, planner.nan)
     request = planner.request(batch)
     plan = planner.plan(request)
     if not planner.frozen and cuda.is_capturing(batch.targets.device):

@@ -66,9 +66,10 @@ class DefaultPrior(NamedTuple):
     def apply(self, problem: Problem, backend: Backend, batch: Batch, misfit: Tensor) -> tuple[Batch, Tensor]:
         """The batch with the prior, and the most that a fit under it may cost, given the `misfit` without it."""
         count = batch.observed().sum(1)
-        noise, spare = _NOISE_SHARE * self._signal(problem, backend, batch), count - len(self.typical.spread)
+        noise = _NOISE_SHARE * self._signal(problem, backend, batch)
+        degrees_of_freedom = count - len(self.typical.spread)
         if isinstance(problem.loss, CellLoss):  # The cells that the latent cannot absorb show the noise.
-            noise = noise.minimum(_SLACK * misfit / spare).where(spare > 0, noise)
+            noise = noise.minimum(_SLACK * misfit / degrees_of_freedom).where(degrees_of_freedom > 0, noise)
         strengths = (noise[:, None] / self.typical.spread.square()).log2().round().exp2()
         return batch._replace(prior=strengths, prior_mean=self.mean(batch)), misfit + _SLACK * count * noise
 

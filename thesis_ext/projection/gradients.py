@@ -39,7 +39,7 @@ def attach_gradients(
     is_source, tensors = [tensor.requires_grad for tensor in inspection.tensors], batch._replace(init=None).tensors()
     if not any(is_source) and not any(tensor is not None and tensor.requires_grad for tensor in tensors):
         return solution
-    if batch.weight is not None and planner.is_blind(request.own_operator):  # Unobserved cells may have any weight.
+    if batch.weight is not None and planner.is_sync_free(request.own_operator):  # Unobserved cells may have any weight.
         tensors = batch._replace(init=None, weight=batch.weight.where(~batch.targets.isnan(), 0)).tensors()
     # Autograd cannot save tensors that were made in inference mode.
     tensors = [tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in tensors]

@@ -40,7 +40,7 @@ OPTIONS = ("decoder", "operator", "solver", "anchors", *_DEFAULTS)
 class ManifoldProjection(Projector):
     """For each point x, finds the latent t with which a decoder f fits it best, and returns f(t).
 
-    It minimises Σ weight·loss(A f(t) − x) + Σ prior·(t − prior_mean)² over the observed cells. The decoder is used as
+    It minimises Σ weight·loss(A f(t), x) + Σ prior·(t − prior_mean)² over the observed cells. The decoder is used as
     it would run in eval mode, and is never changed. Most float32 networks run in fused native kernels; anything else
     runs the same solver through autograd. The layer's repr says which, and why.
 
@@ -48,22 +48,26 @@ class ManifoldProjection(Projector):
         decoder: A module or any function from (batch, *latent_shape) to (batch, *output_shape), called as
             `decoder(t, *context)`. A module becomes a submodule.
         latent_shape: The shape of one latent. Inferred from `anchors`, or when the decoder begins with a Linear.
-        loss: "l2" for r², "l1" for |r|, `Huber(delta)`, or a function of (prediction, x) that gives one value for each
-            row or for each cell.
+        loss: "l2", "l1", `Huber(delta)`, "bce" for probabilities, "poisson" for rates, or a function of (prediction, x)
+            that gives one value for each cell or for each row.
         operator: The A of all rows: a matrix (measurements, outputs), or a function of a batch of points. x then holds
             measurements.
         solver: `QuasiNewtonSolver()` by default, or an `AdamSolver`.
-        anchors: (count, *latent_shape) latents to start from, such as training codes. By default a seeded sample at the
-            decoder's own latent scale; for `AdamSolver`, a seeded draw from N(0, I).
-        starts: Starts tried for each point, of which the best is kept. None lets the solver choose.
+        anchors: (count, *latent_shape) latents to start from, such as those of the training data; of more than 16,384,
+            a seeded subset. By default a seeded sample at the decoder's own latent scale.
+        starts: Starts run to their end for each point, of which the best is kept; at most 1,024. With None the layer
+            chooses a few, and drops all but the best after their first evaluations.
         bounds: (low, high) on the latent: numbers, arrays shaped like a latent, or None for an open end.
         prior: A number, or an array shaped like a latent. None is 0, except that the layer chooses a prior for a row
-            with too few observations to determine its latent.
+            with too few observations to determine its latent. A whole point with no operator never gets one, unless it
+            has a context and fewer cells than the latent.
         gradient: How `points` is differentiated: "implicit", exactly, or "identity", as if it were x (BPDA).
         seed: Seeds the anchors. Torch's global generator is never used.
         backend: "auto" takes the faster path. "autograd" never fuses, and "fused" raises ValueError if it cannot.
 
-    The options other than `latent_shape` are attributes of the same names, and may be changed between calls.
+    The options other than `latent_shape` are attributes of the same names, and may be changed between calls. They
+    count as constants in the backward pass, apart from the decoder, the loss, the operator and the prior. Nothing
+    cached enters a state dict or a pickle.
     """
 
     anchors: Tensor | None
@@ -105,7 +109,8 @@ class ManifoldProjection(Projector):
 
         It does all its set-up now and never checks for changes, so its calls are quicker. It works under
         `torch.compile(fullgraph=True)` and `torch.export`, and in a CUDA graph without a warm-up call. Gradients reach
-        its arguments, but not the weights.
+        its arguments, but not the weights. On the CPU, the search for a large MLP's latents begins on a low-rank
+        approximation of it, whose evaluations count in `Projection.evaluations`.
         """
         from thesis_ext.projection.frozen import FrozenProjection
 

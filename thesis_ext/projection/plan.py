@@ -38,7 +38,7 @@ _RACED_STARTS = 8  # Of a small latent, where anchors cannot be searched. In a l
 _NEARLY_SINGULAR = 2e-5  # Below this reliability a decoder has plateaus, on which a race cannot tell the best start,
 _THOROUGH_STARTS = 4  # so this many run to their end.
 _SOME_ANCHORS, _FEW_ANCHORS = 1024, 256  # Beside the guess: for a whole row, and for one with weights.
-_PATIENT = 100  # Under a smaller budget, a stand-in would leave the decoder itself too few evaluations.
+_STAND_IN_BUDGET = 100  # Under a smaller budget, a stand-in would leave the decoder itself too few evaluations.
 _SURVEY_ROWS = 200  # About how many latents are decoded to find their scale.
 _ROWS_SAVED = 10  # About how many decoded latents a preconditioner saves each row.
 NOT_WARM = (
@@ -82,26 +82,25 @@ class Planner:
         self.layers = self.fusion.lowered and as_layers(self.fusion.lowered.model)
         self._plans: dict[Request | tuple[Request, Solver], Plan] = {}
 
-    def is_blind(self, own_operator: bool) -> bool:
-        """Whether a call goes without looking at x. A CUDA graph cannot, and a frozen layer does not wait for a GPU."""
+    def is_sync_free(self, own_operator: bool) -> bool:
+        """Whether the host must not read x, which would wait for the GPU: in a CUDA graph, or for a frozen layer."""
         if not cuda.is_gpu(self.space.device):
             return False
         return (self.frozen and self.fused_for(own_operator) is not None) or cuda.is_capturing(self.space.device)
 
     def request(self, batch: Batch) -> Request:
         own_operator, dim = batch.operator is not None, self.space.dim
-        blind = self.is_blind(own_operator)
-        needy = self.settings.chooses_prior and (blind or underdetermined(batch, dim, self.measured))
-        if isinstance(needy, Tensor):
-            needy = bool(needy.any())
+        sync_free = self.is_sync_free(own_operator)
+        too_few = self.settings.chooses_prior and (sync_free or underdetermined(batch, dim, self.measured))
+        too_few = bool(too_few.any()) if isinstance(too_few, Tensor) else too_few
         fused = self.fused_for(own_operator)
         cheap = self.frozen or (fused is not None and fused.sites == 1)
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
-        unread = blind or (fused is not None and fused.model.on_gpu)  # So the layer answers as its frozen form does.
+        unread = sync_free or (fused is not None and fused.model.on_gpu)  # So the layer agrees with its frozen form.
         has_zeros, uneven = (False, False) if batch.weight is None else inspect_weights(batch.weight, unread)
         incomplete = has_zeros or not batch.complete
         weighted, has_mean = batch.weight is not None, batch.prior_mean is not None
-        return Request(batch.init is not None, own_operator, has_mean, weighted, incomplete, needy, uneven, few_rows)
+        return Request(batch.init is not None, own_operator, has_mean, weighted, incomplete, too_few, uneven, few_rows)
 
     def plan(self, request: Request, solver: Solver | None = None) -> Plan:
         """The plan for the layer's own solver, or for another."""
@@ -172,7 +171,7 @@ class Planner:
         gains: Tensor | None = None,
         balances: bool = True,
     ) -> Plan:
-        """With `gains`, the plan of the balanced detour."""
+        """With `gains`, the plan for the cells evened out by them."""
         # Anchors are decoded once for all rows, so they cannot serve rows with their own context or operator.
         searched = None if request.init or request.own_operator else survey
         count, race = self._count_starts(request, solver, searched)
@@ -189,8 +188,8 @@ class Planner:
             shared = survey.typical_predictions if survey and not request.own_operator else None
             default_prior = DefaultPrior(self._typical, shared)
         jobs = backend.chunk_jobs(method, self.cells)
-        is_patient = method.name == "quasi_newton" and method.max_evaluations >= _PATIENT
-        begins_cheaply = self.frozen and is_patient and searched and fused is self.fused and not balanced
+        has_budget = method.name == "quasi_newton" and method.max_evaluations >= _STAND_IN_BUDGET
+        begins_cheaply = self.frozen and has_budget and searched and fused is self.fused and not balanced
         stand_in = self._stand_in if begins_cheaply and gains is None else None
         race = 0 if balanced else race
         return Plan(backend, method, starts, race, approximate, balanced, default_prior, jobs, stand_in)

@@ -73,18 +73,18 @@ def _solve_chunk(plan: Plan, problem: Problem, batch: Batch) -> Solution:
 
 
 def _search(plan: Plan, problem: Problem, batch: Batch, known: Solution | None = None) -> Solution:
-    starts, detour = plan.starts(batch), None
+    starts, balanced = plan.starts(batch), None
     if plan.balanced is not None:
         weight, balanced_plan = plan.balanced
-        detour = _search(balanced_plan, problem, batch._replace(weight=weight))
-        starts = torch.cat([starts, detour.latents[:, None].nan_to_num(0.0)], dim=1)
+        balanced = _search(balanced_plan, problem, batch._replace(weight=weight))
+        starts = torch.cat([starts, balanced.latents[:, None].nan_to_num(0.0)], dim=1)
     if isinstance(plan.backend, Fused) and plan.backend.model.on_gpu:
         solution = _solve_in_one_launch(plan, plan.backend, problem, batch, starts, known)
     else:
         solution = _descend(plan, problem, batch, starts)
         if plan.default_prior is not None:
             solution = _regularise(plan, plan.default_prior, problem, batch, starts, solution)
-    return solution if detour is None else solution._replace(evaluations=solution.evaluations + detour.evaluations)
+    return solution if balanced is None else solution._replace(evaluations=solution.evaluations + balanced.evaluations)
 
 
 def _solve_in_one_launch(

@@ -15,9 +15,12 @@ MAX_EVALUATIONS = 10_000_000
 class QuasiNewtonSolver:
     """Preconditioned L-BFGS from the nearest anchor. Each point stops on its own, and never ends worse than it began.
 
+    A stop is confirmed by a step scaled to the point's own curvature, which makes latents in mixed units converge.
+
     Args:
         tol: Stop when the predicted decrease falls below this fraction of the objective. By default it is 10⁻⁶ for
-            each output of the decoder, up to 10⁻³, in float32, and 10⁻²² in float64.
+            each output of the decoder, up to 10⁻³, in float32, and 10⁻²² in float64. That default tightens, down to
+            10⁻⁶, for an ill-conditioned decoder, very uneven weights, a matrix for each row, L1 and a loss of your own.
         max_evaluations: The most forward and backward passes for one start; 300 in float32 and 1,000 in float64.
     """
 
@@ -41,6 +44,10 @@ class QuasiNewtonSolver:
 @dataclass(frozen=True, init=False)
 class AdamSolver:
     """Algorithm 1 as the thesis ran it: `torch.optim.Adam` on the unsquared distance, returning the last iterate.
+
+    It descends the objective's square root, or under a loss of your own the objective itself. It starts from `init`,
+    else from `prior_mean` or the nearest of the given `anchors`, else from one seeded N(0, I) draw for all points. It
+    never chooses a prior. It reports `CONVERGED` if its last step changed the objective by less than 10⁻⁵ of itself.
 
     Args:
         stages: Pairs of (steps, learning rate). Adam's moments are reset at the start of each stage.

@@ -74,7 +74,7 @@ class NearestAnchors(NamedTuple):
         starts = search(targets, weight)
         if self.complete is None or self.complete.guess is None:
             return starts
-        # The linear guess needs every cell, so a near anchor lends those that are missing or hardly count.
+        # The linear guess needs every cell, so a near anchor fills in those that are missing or hardly count.
         trust = (~targets.isnan()).to(targets.dtype)
         if weight is not None:
             weight = weight * trust
