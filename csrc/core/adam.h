@@ -52,14 +52,14 @@ struct Adam {
       return {has_gradient || loss.sensitivity == 0 ? Status::kConverged : Status::kStalled, value};
     }
     prior.add_gradient(team, dim, t, gradient);
-    const T rate = schedule[3 * step], unbias = schedule[3 * step + 1], keep = schedule[3 * step + 2];
-    const T to_root = !non_negative ? T(1) : value > 0 ? T(0.5) / Math<T>::sqrt(value) : T(0);
+    const T rate = schedule[3 * step], bias_correction = schedule[3 * step + 1], keep = schedule[3 * step + 2];
+    const T root_derivative = !non_negative ? T(1) : value > 0 ? T(0.5) / Math<T>::sqrt(value) : T(0);
     team.each(dim, [&](int i) {
-      const T g = gradient[i] * to_root;
+      const T g = gradient[i] * root_derivative;
       const T m = T(0.9) * keep * mean[i] + T(0.1) * g, v = T(0.999) * keep * square[i] + T(0.001) * g * g;
       mean[i] = m;
       square[i] = v;
-      t[i] = box.confine(i, t[i] - rate * m / (Math<T>::sqrt(v) * unbias + T(1e-8)));
+      t[i] = box.confine(i, t[i] - rate * m / (Math<T>::sqrt(v) * bias_correction + T(1e-8)));
     });
     team.publish(state + 3 * dim, Scalars{value, step + 1, has_gradient});
     return {Status::kRunning, value};

@@ -49,9 +49,9 @@ struct CurvaturePairs {
     ring = {lesser(ring.count + 1, slots(dim) - 1), after(ring.next)};
   }
 
-  // The two-loop recursion: r = H q, where `first_guess()` sets r from q as it then is. It overwrites q.
-  template <class Team, class FirstGuess>
-  TX_INLINE void solve(const Team& team, Ring ring, T* q, T* r, FirstGuess first_guess) const {
+  // The two-loop recursion: r = H q, where `apply_initial()` sets r = H0 q. It overwrites q.
+  template <class Team, class Initial>
+  TX_INLINE void solve(const Team& team, Ring ring, T* q, T* r, Initial apply_initial) const {
     int slot = ring.next;
     for (int k = 0; k < ring.count; ++k) {
       slot = before(slot);
@@ -59,20 +59,20 @@ struct CurvaturePairs {
       team.publish(alpha(slot), weight);
       add_multiple(team, dim, -weight, y, q);
     }
-    first_guess();
+    apply_initial();
     for (int k = 0; k < ring.count; ++k, slot = after(slot)) {
       const T weight = *alpha(slot) - *rho(slot) * dot(team, dim, gradient_change(slot), r), *s = step(slot);
       add_multiple(team, dim, weight, s, r);
     }
   }
 
-  // Writes a diagonal first guess that comes from this job alone, and does not depend on the latent's units.
+  // Writes a diagonal H0 that comes from this job alone, and does not depend on the latent's units.
   //
   // By the Cauchy-Schwarz inequality, each pair shows that the Hessian's diagonal is at least y_i^2 / (s . y), and a
-  // sum of squares with this gradient and `value` that it is at least g_i^2 / (2 value). Their sum gives the guess's
+  // sum of squares with this gradient and `value` that it is at least g_i^2 / (2 value). Their sum gives H0's
   // shape, and the last pair its size.
   template <class Team>
-  TX_INLINE void guess_diagonal(const Team& team, Ring ring, const T* gradient, T value, T* __restrict__ to) const {
+  TX_INLINE void estimate_diagonal(const Team& team, Ring ring, const T* gradient, T value, T* __restrict__ to) const {
     team.each(dim, [&](int i) { to[i] = gradient[i] * (gradient[i] / (2 * value)); });
     for (int k = 0, slot = before(ring.next); k < ring.count; ++k, slot = before(slot)) {
       const T weight = *rho(slot), *y = gradient_change(slot);

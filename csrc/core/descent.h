@@ -1,5 +1,5 @@
-// A batch of rows on their way down. Each start of each row is a job, whose state lasts from one kernel to the next, so
-// a job can pause for a race between starts, or go on in another precision, and keep what it has learnt.
+// The solver's states for a batch. Each start of each row is a job, whose state lasts from one kernel to the next. So a
+// job can pause while a row's starts are compared, or resume in another precision, and keep its curvature pairs.
 #pragma once
 
 #include "core/solver.h"
@@ -48,7 +48,7 @@ struct Descent {
   }
 };
 
-// thesis_ext/_ops/descent.py has the same values.
+// `Phase` in thesis_ext/_ops/descent.py has the same members.
 enum class Phase : int32_t { kBegin, kStep, kKeepBest, kRecheck, kResume };
 
 // The work on a descent that needs no decoder. Each phase does `count` items, and reads only the arrays under its name.
@@ -144,10 +144,10 @@ struct PhaseParams {
   }
 
   template <class Team>
-  TX_INLINE bool reopen(const Team& team, T* state, Status verdict, T objective) const {
+  TX_INLINE bool reopen(const Team& team, T* state, Status claimed, T objective) const {
     const Progress<T> before = descent.progress(state);
     if (before.status == Status::kNotFinite) return false;
-    const Status status = descent.solver.recheck(team, state + kHeader, verdict, objective);
+    const Status status = descent.solver.recheck(team, state + kHeader, claimed, objective);
     team.publish(state, Progress<T>{status, before.evaluations, before.value});
     return status == Status::kRunning || status != before.status;
   }

@@ -18,8 +18,8 @@ struct Pass {
   bool decodes;
   int64_t count;
   float* packed;
-  float* codes;    // (batch, steps, 2 latent): the encoder's raw outputs
-  float* outputs;  // (batch, paths, steps, decoder.outputs): the decoder's, with probabilities for logits
+  float* posteriors;  // (batch, steps, 2 latent): the encoder's raw outputs
+  float* outputs;     // (batch, paths, steps, decoder.outputs): the decoder's, with probabilities for logits
   StateParams state;
 
   __device__ __forceinline__ const Network& network() const { return decodes ? layout.decoder : layout.encoder; }
@@ -37,8 +37,9 @@ __device__ __forceinline__ float input_of(const Pass& pass, int sequence, int64_
   const int latent = p.model.latent(), sides = p.model.sides();
   const int64_t index = sequence / p.paths * p.steps + step;
   if (j >= latent) return j < latent + sides ? p.side[index * sides + j - latent] : 0.0f;
-  const float* code = pass.codes + index * 2 * latent;
-  return sample(gaussian(code[j], code[latent + j]), p.noise[(step * p.paths + sequence % p.paths) * latent + j]);
+  const float* posterior = pass.posteriors + index * 2 * latent;
+  return sample(gaussian(posterior[j], posterior[latent + j]),
+                p.noise[(step * p.paths + sequence % p.paths) * latent + j]);
 }
 
 __device__ __forceinline__ void start_chunk(const Pass& pass, int tile, int step) {
@@ -85,7 +86,7 @@ __device__ __forceinline__ void run_chunk(const Pass& pass) {
   for_each_entry(chunk().rows(), width, [&](int row, int j) {
     const int64_t sequence = progress().first_sequence + row % chunk().sequences;
     const int64_t index = sequence * pass.params.steps + progress().first_step + row / chunk().sequences;
-    (pass.decodes ? pass.outputs : pass.codes)[index * width + j] = net.outputs[row][j];
+    (pass.decodes ? pass.outputs : pass.posteriors)[index * width + j] = net.outputs[row][j];
   });
 }
 
@@ -135,7 +136,7 @@ int64_t bottleneck_predict(const BottleneckPredictParams& params, Launch launch)
   pass.layout = lay_out(model, params.batch, params.steps, launch.device, resident);
   Arena arena(launch.workspace);
   pass.packed = arena.take(pass.layout.packed_floats);
-  pass.codes = arena.take(params.batch * params.steps * 2 * model.latent());
+  pass.posteriors = arena.take(params.batch * params.steps * 2 * model.latent());
   pass.outputs = arena.take(params.batch * params.paths * params.steps * model.decoder.outputs);
   if (!launch.workspace) return arena.bytes();
 

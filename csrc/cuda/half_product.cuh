@@ -1,8 +1,8 @@
 // The product of a block's rows with a matrix in fp16, on the tensor cores, with sums in float32.
 //
-// The matrix is kept as diag(output units) H diag(input units), and each row gets a unit of its own. Units are powers
-// of two that bring the largest entry of every row and column under 2^15. So no finite number overflows, and the error
-// of about 4e-4 does not depend on how a decoder scales its units.
+// The matrix is kept as diag(output scales) H diag(input scales), and each row gets a scale of its own. Scales are
+// powers of two that bring the largest entry of every row and column under 2^15. So no finite number overflows, and the
+// error of about 4e-4 does not depend on the scale of a decoder's activations.
 //
 // The weights are the tall operand of `wmma`, and the rows its 8 columns, so 8 rows cost what one does.
 #pragma once
@@ -17,7 +17,7 @@ namespace tx::cuda {
 namespace wmma = nvcuda::wmma;
 
 constexpr int kPanel = 32, kGroup = 8, kStep = 16;  // The outputs, the rows and the depth of one `mma_sync`.
-constexpr float kHeadroom = 16384;                  // What a unit is in fp16.
+constexpr float kHeadroom = 16384;                  // What a scale factor maps to in fp16.
 
 using WeightFragment = wmma::fragment<wmma::matrix_a, kPanel, kGroup, kStep, __half, wmma::row_major>;
 using RowFragment = wmma::fragment<wmma::matrix_b, kPanel, kGroup, kStep, __half, wmma::col_major>;
@@ -41,14 +41,14 @@ struct StoredFragment {
 static_assert(sizeof(StoredFragment) == sizeof(WeightFragment::x));
 
 // The greatest power of two up to `largest`, or the nearest whose inverse is normal too.
-__device__ __forceinline__ float unit_for(float largest) {
+__device__ __forceinline__ float scale_for(float largest) {
   return clamp(__uint_as_float(__float_as_uint(largest) & 0x7f800000u), 0x1p-126f, 0x1p126f);
 }
 
 struct HalfMatrix {
-  int fragments;                  // [panels, steps]. These three are in quads, from the start of `Program::quantized`.
-  int input_units, output_units;  // [depth], [width]
-  int depth, width;               // 0 if the product stays in float32.
+  int fragments;  // [panels, steps]. These three are in quads, from the start of `Program::quantized`.
+  int input_scales, output_scales;  // [depth], [width]
+  int depth, width;                 // 0 if the product stays in float32.
 
   TX_INLINE int steps() const { return ceil_div(depth, int{kStep}); }
   TX_INLINE int panels() const { return ceil_div(width, int{kPanel}); }
@@ -58,7 +58,7 @@ struct HalfMatrix {
   TX_INLINE int pitch() const { return (steps() | 1) * kStep; }
 };
 
-// The shared memory that the products work in: each warp's sums, then the rows' units, then the rows in fp16.
+// The shared memory that the products work in: each warp's sums, then the rows' scales, then the rows in fp16.
 struct Staging {
   static constexpr int kSumFloats = kMaxThreads / kWarp * kPanel * kGroup;
 
@@ -70,8 +70,8 @@ struct Staging {
   __device__ __forceinline__ float* sums(int warp) const {
     return shared_memory() + 4 * first + warp * kPanel * kGroup;
   }
-  __device__ __forceinline__ float* units() const { return shared_memory() + 4 * first + kSumFloats; }
-  __device__ __forceinline__ __half* halves() const { return reinterpret_cast<__half*>(units() + rows); }
+  __device__ __forceinline__ float* scales() const { return shared_memory() + 4 * first + kSumFloats; }
+  __device__ __forceinline__ __half* rows_in_fp16() const { return reinterpret_cast<__half*>(scales() + rows); }
 };
 
 // Does what `multiply` does for all of a Product's outputs, on its first `used` rows.
@@ -102,20 +102,20 @@ struct HalfProduct {
 
   __device__ __forceinline__ void convert_rows() const {
     const WarpTeam team(m.depth < 256 ? 8 : kWarp);
-    const float4* const units = quantized + m.input_units;
+    const float4* const scales = quantized + m.input_scales;
     const int quads = ceil_div(m.depth, 4);
     for (int row = team.first_row(); row < used; row += team.count()) {
       const auto scaled = [&](int quad) {
-        const float4 x = reinterpret_cast<const float4*>(buffer(row, p.from))[quad], u = __ldg(units + quad);
+        const float4 x = reinterpret_cast<const float4*>(buffer(row, p.from))[quad], u = __ldg(scales + quad);
         return make_float4(x.x * u.x, x.y * u.y, x.z * u.z, x.w * u.w);
       };
-      const float unit = unit_for(team.most(quads, [&](int quad) {
+      const float scale = scale_for(team.most(quads, [&](int quad) {
         const float4 x = scaled(quad);
         return fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
       }));
-      if (team.leads()) staging.units()[row] = unit;
-      const float inverse = 1 / unit;
-      __half2* const to = reinterpret_cast<__half2*>(staging.halves() + row * m.pitch());
+      if (team.leads()) staging.scales()[row] = scale;
+      const float inverse = 1 / scale;
+      __half2* const to = reinterpret_cast<__half2*>(staging.rows_in_fp16() + row * m.pitch());
       team.each(m.steps() * kStep / 4, [&](int quad) {
         const float4 x = quad < quads ? scaled(quad) : float4{};
         to[2 * quad] = __floats2half2_rn(x.x * inverse * kHeadroom, x.y * inverse * kHeadroom);
@@ -128,7 +128,7 @@ struct HalfProduct {
   __device__ __forceinline__ void multiply_panel(int panel, int first_row) const {
     const int steps = m.steps(), pitch = m.pitch(), groups = used - first_row > kGroup ? 2 : 1;
     const float4* const weights = quantized + m.fragments + panel * steps * StoredFragment::kQuads;
-    const __half* const rows = staging.halves() + first_row * pitch;
+    const __half* const rows = staging.rows_in_fp16() + first_row * pitch;
     SumFragment sums[2];
     wmma::fill_fragment(sums[0], 0.0f), wmma::fill_fragment(sums[1], 0.0f);
     StoredFragment coming[kAhead];
@@ -165,12 +165,12 @@ struct HalfProduct {
     __syncwarp();
     const int lane = threadIdx.x % kWarp, j = panel * kPanel + lane;
     if (j < round_up(m.width, 4)) {
-      const float unit = reinterpret_cast<const float*>(quantized + m.output_units)[j];
+      const float scale = reinterpret_cast<const float*>(quantized + m.output_scales)[j];
       const float bias = p.bias < 0 ? 0.0f : reinterpret_cast<const float*>(p.packed + p.bias)[j];
       for (int row = first_row; row < lesser(first_row + kGroup, used); ++row) {
         float& out = buffer(row, p.to)[j];
         const float sum = stored[(row - first_row) * kPanel + lane] / (kHeadroom * kHeadroom);
-        out = fmaf(sum * staging.units()[row], unit, p.adds ? out : bias);
+        out = fmaf(sum * staging.scales()[row], scale, p.adds ? out : bias);
       }
     }
     __syncwarp();

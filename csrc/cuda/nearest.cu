@@ -46,7 +46,7 @@ enum Stage { kComplete, kWeighted, kGuess, kStages };
 
 struct Stages {
   Tile tiles[kStages];  // Of the same rows and stride. An absent program has no operations.
-  int notes;
+  int row_states;
   int64_t* indices;  // [rows, groups]
 };
 
@@ -66,14 +66,14 @@ struct TileOfQueries {
     if (!p.starts) return;
     for_each_cell(used, p.groups * p.dim, [&](int row, int cell) {
       const float* anchors =
-          indices(row)[cell / p.dim] * p.dim + (notes(row).masked ? p.weighted_anchors : p.complete_anchors);
+          indices(row)[cell / p.dim] * p.dim + (row_states(row).masked ? p.weighted_anchors : p.complete_anchors);
       starts(row)[cell] = anchors[cell % p.dim];
     });
     __syncthreads();
   }
 
  private:
-  __device__ __forceinline__ RowNotes& notes(int row) const { return *s.tiles[0].at<RowNotes>(row, s.notes); }
+  __device__ __forceinline__ RowNotes& row_states(int row) const { return *s.tiles[0].at<RowNotes>(row, s.row_states); }
   __device__ __forceinline__ int64_t* indices(int row) const { return s.indices + (first + row) * p.groups; }
 
   __device__ __forceinline__ float* starts(int row) const {
@@ -81,7 +81,7 @@ struct TileOfQueries {
   }
 
   __device__ __forceinline__ bool takes(int stage, int row) const {
-    return stage == kGuess || notes(row).masked == (stage == kWeighted);
+    return stage == kGuess || row_states(row).masked == (stage == kWeighted);
   }
 
   __device__ __forceinline__ float target(int row, int j) const {
@@ -103,17 +103,17 @@ struct TileOfQueries {
         total += weight(row, j, x), hidden += x != x;
       });
       const RowNotes found{{}, warp.total_of(total) / float(p.cells), warp.total_of(hidden) > 0 || p.weights};
-      if (warp.leads()) notes(row) = found, s.tiles[0].header(row).site = 0;
+      if (warp.leads()) row_states(row) = found, s.tiles[0].header(row).site = 0;
     }
   }
 
   __device__ __forceinline__ float query(int stage, int row, int j) const {
     const int cell = j < p.cells ? j : j - p.cells;
     const float x = target(row, cell);
-    if (stage == kComplete || !notes(row).masked) return x;
+    if (stage == kComplete || !row_states(row).masked) return x;
     const float w = weight(row, cell, x);
     if (stage == kWeighted) return j >= p.cells || w == 0 ? w : w * (x - p.centre[cell]);
-    const float trust = p.weights ? lesser(w / notes(row).mean_weight, 1.0f) : w;
+    const float trust = p.weights ? lesser(w / row_states(row).mean_weight, 1.0f) : w;
     if (trust == 1) return x;
     // The first half of an anchor's scores is -2 (its point - centre).
     const Tile& tile = s.tiles[kWeighted];
@@ -125,7 +125,7 @@ struct TileOfQueries {
   __device__ __forceinline__ void run_stage(int stage) const {
     const Tile& tile = s.tiles[stage];
     const PackedOp& last = tile.op(tile.count - 1);
-    const int outputs = last.op.width, quads = quads_of(outputs), scores = s.notes + 1;
+    const int outputs = last.op.width, quads = quads_of(outputs), scores = s.row_states + 1;
     tile.fill(0, used, [&](int row, int j) { return query(stage, row, j); });
     __syncthreads();
     tile.forward(tile.count - 1, used, {}, false);
@@ -139,7 +139,7 @@ struct TileOfQueries {
         if (stage == kGuess) {
           warp.each(end - begin, [&](int i) { starts(row)[p.groups * p.dim + begin + i] = found[i]; });
         } else if (takes(stage, row)) {
-          reduce_panel(found, begin, end, outputs / p.groups, &notes(row).best, indices(row));
+          reduce_panel(found, begin, end, outputs / p.groups, &row_states(row).best, indices(row));
         }
       }
       __syncthreads();
@@ -157,18 +157,18 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 void run_stages(const char* name, const StartsParams& params, int64_t* indices, Launch launch) {
   const Program* const programs[] = {&params.complete, &params.weighted, &params.guess};
-  int64_t notes = 0, panel = 0;
+  int64_t row_states = 0, panel = 0;
   for (const Program* program : programs) {
     if (!program->count) continue;
-    notes = greater(notes, record_quads(*program, program->count - 1));
+    row_states = greater(row_states, record_quads(*program, program->count - 1));
     panel = greater<int64_t>(panel, lesser(quads_of(program->outputs()), kPanelQuads));
   }
   const Limits device = limits(launch.device);
-  const int64_t stride = stride_for(notes + 1 + panel);
+  const int64_t stride = stride_for(row_states + 1 + panel);
   require_room(stride, device);
   const int rows = tallest_tile(ceil_div<int64_t>(params.rows, device.multiprocessors), device,
                                 [&](int height) { return height * stride; });
-  Stages stages{{}, static_cast<int>(notes), indices};
+  Stages stages{{}, static_cast<int>(row_states), indices};
   int threads = 0;
   for (int stage = 0; stage < kStages; ++stage) {
     const Program& program = *programs[stage];

@@ -24,12 +24,12 @@ PackedMatrix shape_matrix(int inputs, int outputs) {
 }
 
 // The latent's own layer stays in float32, since the solver's short steps must change its result.
-bool gains_from_halves(const PackedOp& p) {
+bool gains_from_fp16(const PackedOp& p) {
   const int depth = p.input_width, width = p.op.width;
   return p.op.input > 0 && lesser(depth, width) >= kPanel && int64_t{depth} * width >= 4096;
 }
 
-void lay_out_halves(PackedOp& p, Layout& layout) {
+void lay_out_fp16(PackedOp& p, Layout& layout) {
   const int inputs = take(layout.half_quads, quads_of(p.input_width));
   const int outputs = take(layout.half_quads, quads_of(p.op.width));
   p.half_forward = {0, inputs, outputs, p.input_width, p.op.width};
@@ -101,7 +101,7 @@ Layout lay_out(const Program& program) {
     if (op.kind == OpKind::kDense) {
       p.forward = shape_matrix(p.input_width, op.width);
       if (program.ops[op.input].slots.gradient >= 0) p.backward = shape_matrix(op.width, p.input_width);
-      if (gains_from_halves(p)) lay_out_halves(p, layout);
+      if (gains_from_fp16(p)) lay_out_fp16(p, layout);
     }
     p.forward.offset = take(layout.quads, p.forward.quads());
     p.backward.offset = take(layout.quads, p.backward.quads());

@@ -82,7 +82,7 @@ int64_t half_weight_count(const Program& program);  // How many weights gain fro
 int64_t quantize_program(const Program& program, Launch launch);
 
 // The most rows that a search's tile can have, with or without products in fp16.
-int search_tile_rows(const Program& program, bool halves, int device);
+int search_tile_rows(const Program& program, bool fp16, int device);
 
 // The shared memory that one row takes. A device with less cannot run the kernel.
 int64_t search_row_bytes(const Program& program);
@@ -93,6 +93,7 @@ int64_t decode(const DecodeParams& params, Launch launch);
 int64_t nearest(const NearestParams& params, Launch launch);
 int64_t choose_starts(const StartsParams& params, Launch launch);
 
+// One step of `solve`, by itself. The tests and the check on first use compare it with the CPU's kernel of that name.
 template <class Solver>
 int64_t search(const SearchParams<Solver>& params, Launch launch);
 

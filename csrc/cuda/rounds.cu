@@ -16,7 +16,7 @@ struct Sizes {
         slot(stride_for(int{sizeof(Slot) / sizeof(float4)} +
                         quads_of(2 * (Rounds::kLossSums + needs.program.inputs()) + needs.extra_floats))),
         sites(needs.program.ops[needs.program.count - 1].sites),
-        pitch(needs.halves ? layout.half_pitch : 0) {}
+        pitch(needs.fp16 ? layout.half_pitch : 0) {}
 
   int slots(int rows) const { return ceil_div(rows, sites); }
   int64_t first_slot(int rows) const { return rows * record + 1; }

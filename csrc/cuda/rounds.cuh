@@ -1,5 +1,5 @@
 // Keeping jobs in flight in a block. In each round all are evaluated together, and one that ends gives its slot to the
-// next, so no job waits for a harder one.
+// next, so no job waits for a harder one. A slot is a job's place in shared memory, and not one of core/slots.h.
 //
 // The jobs' sites go through the tile as many at a time as it has rows. Their sums are taken in the order of the sites,
 // so a job's result depends neither on the tile's height nor on the other jobs.
@@ -18,17 +18,17 @@ struct alignas(16) Slot {
 };
 
 // What a round does with the jobs' outputs.
-struct Evaluating {
+struct RoundOptions {
   const Context& context;
   const Observations& observed;  // Its targets may be null.
   float* points;                 // [rows, outputs], or null.
   float share;                   // If not 0, so much of each output is added to `points`, which otherwise it replaces.
   bool backward;
-  bool halves;  // Whether the large products are in fp16.
+  bool fp16;  // Whether the large products are in fp16.
 };
 
-// The items are dealt to the blocks in turn, `group` at a time, so a block meets the same ones in every pass.
-struct Deal {
+// The items are assigned to the blocks round-robin, `group` at a time, so a block meets the same ones in every pass.
+struct Assignment {
   int64_t items;
   int group;
 
@@ -55,15 +55,15 @@ struct Rounds {
   //   take(team, slot, item)             gives the item's Job; one with a null latent is passed over
   //   next(team, slot, loss, gradient)   takes in an evaluation, and gives the next latent, or null at the end
   template <class Work>
-  __device__ __forceinline__ void run(const Deal& deal, const Evaluating& how, const Work& work) const {
+  __device__ __forceinline__ void run(const Assignment& assigned, const RoundOptions& options, const Work& work) const {
     if (threadIdx.x == 0) *taken() = 0;
     for (int live = -1;;) {
       __syncthreads();
-      move_on(deal, work, live < 0);
+      advance_slots(assigned, work, live < 0);
       __syncthreads();
       if ((live = gather()) == 0) return;
       for (int first = 0; first < live * sites; first += tile.rows) {
-        evaluate(how, first, lesser(tile.rows, live * sites - first));
+        evaluate(options, first, lesser(tile.rows, live * sites - first));
       }
     }
   }
@@ -81,7 +81,7 @@ struct Rounds {
 
   // Gives every slot the latent to evaluate next, or empties it.
   template <class Work>
-  __device__ __forceinline__ void move_on(const Deal& deal, const Work& work, bool first) const {
+  __device__ __forceinline__ void advance_slots(const Assignment& assigned, const Work& work, bool first) const {
     const WarpTeam team(team_width);
     for (int s = team.first_row(); s < slots; s += team.count()) {
       Slot& own = slot(s);
@@ -90,7 +90,7 @@ struct Rounds {
       float* const found = sums(own);
       Job job{nullptr, 0};
       if (!first) job = {work.next(team, own, {found[0], found[1], found[2]}, found + kLossSums), own.row};
-      while (!job.latent && (item = deal.item(team.from_leader(team.leads() ? atomicAdd(taken(), 1u) : 0u))) >= 0) {
+      while (!job.latent && (item = assigned.item(team.from_leader(team.leads() ? atomicAdd(taken(), 1u) : 0u))) >= 0) {
         job = work.take(team, own, item);
       }
       team.sync();
@@ -104,16 +104,16 @@ struct Rounds {
     const int lane = threadIdx.x % kWarp;
     int live = 0;
     for (int s = lane; s - lane < slots; s += kWarp) {
-      const bool held = s < slots && slot(s).item >= 0;
-      const unsigned ballot = __ballot_sync(kWholeWarp, held);
-      if (held && threadIdx.x < kWarp) slot(live + __popc(ballot & ((1u << lane) - 1))).live = s;
+      const bool occupied = s < slots && slot(s).item >= 0;
+      const unsigned ballot = __ballot_sync(kWholeWarp, occupied);
+      if (occupied && threadIdx.x < kWarp) slot(live + __popc(ballot & ((1u << lane) - 1))).live = s;
       live += __popc(ballot);
     }
     return live;
   }
 
   // Takes `used` of the live jobs' sites, from the `first` on.
-  __device__ __forceinline__ void evaluate(const Evaluating& how, int first, int used) const {
+  __device__ __forceinline__ void evaluate(const RoundOptions& options, int first, int used) const {
     __syncthreads();
     tile.fill(0, used, [&](int row, int j) {
       const Slot& own = live_slot((first + row) / sites);
@@ -121,36 +121,38 @@ struct Rounds {
       return own.latent[j];
     });
     __syncthreads();
-    tile.forward(tile.count, used, how.context, how.halves);
-    compare(how, used);
+    tile.forward(tile.count, used, options.context, options.fp16);
+    compare(options, used);
     __syncthreads();
-    if (how.backward) tile.backward(used, how.halves);
-    add_up(first, used, kLossSums + (how.backward ? dim : 0));
+    if (options.backward) tile.backward(used, options.fp16);
+    accumulate(first, used, kLossSums + (options.backward ? dim : 0));
   }
 
   // Activates the outputs, and replaces them by the gradient that the backward pass starts from.
-  __device__ __forceinline__ void compare(const Evaluating& how, int used) const {
+  __device__ __forceinline__ void compare(const RoundOptions& options, int used) const {
     const PackedOp& last = tile.op(tile.count - 1);
     const int width = last.op.width, values = tile.value_of(tile.count - 1);
     const Activation activation = last.op.activation;
     const float parameter = last.op.parameter;
-    const Loss loss = how.observed.loss;
+    const Loss loss = options.observed.loss;
     const WarpTeam team(last.team);
     for (int row = team.first_row(); row < used; row += team.count()) {
       RowHeader& header = tile.header(row);
       const int64_t first = (int64_t{header.row} * sites + header.site) * width;
-      const float* const targets = how.observed.targets ? how.observed.targets + first : nullptr;
-      const float* weights = how.observed.weights_of(header.row);
+      const float* const targets = options.observed.targets ? options.observed.targets + first : nullptr;
+      const float* weights = options.observed.weights_of(header.row);
       if (weights) weights += header.site * width;
       float* const output = tile.at(row, values);
       RowLoss<float> own;
       with_activation(activation, [&](auto kind) {
-        // The targets come from global memory, so each is asked for one turn ahead.
+        // The targets come from global memory, so each is prefetched one iteration ahead.
         float target = targets && team.member() < width ? targets[team.member()] : 0.0f;
         team.each(width, [&](int j) {
           const float ahead = targets && j + team.width() < width ? targets[j + team.width()] : 0.0f;
           const Activated<float> a = activate<decltype(kind)::value>(output[j], parameter);
-          if (how.points) how.points[first + j] = how.share ? fmaf(how.share, a.value, how.points[first + j]) : a.value;
+          if (options.points)
+            options.points[first + j] =
+                options.share ? fmaf(options.share, a.value, options.points[first + j]) : a.value;
           const float weight = weights ? weights[j] : 1.0f;  // Anything, where the cell is not observed.
           output[j] = a.slope * own.add(loss, a.value, target, target == target ? weight : 0.0f);
           target = ahead;
@@ -162,20 +164,20 @@ struct Rounds {
   }
 
   // Adds the rows' first `count` sums to their jobs'. Kahan's summation keeps thousands of sites to float32's rounding.
-  __device__ __forceinline__ void add_up(int first, int used, int count) const {
+  __device__ __forceinline__ void accumulate(int first, int used, int count) const {
     const int first_job = first / sites, gradient = tile.gradient_of(0);
     for_each_cell((first + used - 1) / sites + 1 - first_job, count, [&](int n, int k) {
       const int begin = (first_job + n) * sites - first;
       float *const total = sums(live_slot(first_job + n)) + k, *const error = total + kLossSums + dim;
-      float sum = begin < 0 ? *total : 0.0f, lost = begin < 0 ? *error : 0.0f;
+      float sum = begin < 0 ? *total : 0.0f, compensation = begin < 0 ? *error : 0.0f;
       for (int row = greater(begin, 0); row < lesser(begin + sites, used); ++row) {
         const float part = k < kLossSums  ? tile.header(row).sums[k]
                            : gradient < 0 ? 0.0f
                                           : tile.at(row, gradient)[k - kLossSums];
-        const float term = part - lost, next = sum + term;
-        lost = is_finite(next) ? (next - sum) - term : 0.0f, sum = next;
+        const float term = part - compensation, next = sum + term;
+        compensation = is_finite(next) ? (next - sum) - term : 0.0f, sum = next;
       }
-      *total = sum, *error = lost;
+      *total = sum, *error = compensation;
     });
   }
 };
@@ -186,7 +188,7 @@ struct RoundsNeeds {
   int extra_floats;  // In each slot.
   int team_width;
   bool repeats;  // Whether the weights are read often enough to gain from a copy in shared memory.
-  bool halves = program.quantized;
+  bool fp16 = program.quantized;
 };
 
 struct RoundsPlan {

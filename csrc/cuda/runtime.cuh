@@ -1,5 +1,4 @@
-// Starting kernels. The same code is compiled against the tests' shim, so it uses neither <<< >>> nor static
-// __shared__.
+// Launching kernels. The tests' shim compiles all CUDA code as C++, so none may use <<< >>> or static __shared__.
 #pragma once
 
 #include <cuda_runtime.h>

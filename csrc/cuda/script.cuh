@@ -1,5 +1,5 @@
-// A solve as a list of steps, which each block takes its own rows through. Blocks never wait for one another, and no
-// step needs the host: it finds its rows by what earlier steps noted of them.
+// A whole solve in one launch, as a list of steps that each block takes its own rows through. Blocks never wait for one
+// another, and no step needs the host: each row's RowState says which steps apply to it. solve.cu writes the list.
 #pragma once
 
 #include "cuda/decode.cuh"
@@ -8,11 +8,11 @@
 
 namespace tx::cuda {
 
-struct Notes {
-  int observed;  // Cells.
-  float excess;  // These two are as in `strengthen`.
+struct RowState {
+  int observed;  // How many of its cells are.
+  float excess;  // These two are as in `choose_strengths`.
   float limit;
-  bool rechecked, doubtful, adopted;
+  bool rechecked, needs_prior, adopted;
 };
 
 struct Step {
@@ -26,16 +26,16 @@ struct Step {
     kBegin,
     kKeepBest,
     kRecheck,
-    kReport,      // Gives the rows that failed NaN, and notes which are doubtful. A block that has none then ends.
-    kStrengthen,  // Chooses the default prior.
-    kChoose,      // Between the answers without it and with it.
+    kReport,           // Sets failed rows to NaN, and marks those that need a prior. A block with none then ends.
+    kChooseStrengths,  // Chooses the default prior.
+    kChooseAnswer,     // Between the answers without it and with it.
   };
   enum Rows : uint8_t { kAll, kRechecked, kAdopted };
 
   Kind kind;
   Rows rows;
-  bool held;  // Whether it belongs to the second descent, of the doubtful rows under the default prior.
-  bool halves;
+  bool regularised;  // Whether it belongs to the second descent, which is under the default prior.
+  bool fp16;
   int number;
   float* points;  // Where its predictions go, or null.
 };
@@ -57,9 +57,9 @@ struct Script {
   DefaultPrior prior;
   Known known;
   Pass passes[2];
-  Notes* notes;  // [rows]
-  int group;     // How many consecutive jobs go to one block. Steps on whole rows need all their starts.
-  int row_team;  // The width of the teams that go over a row's cells.
+  RowState* row_states;  // [rows]
+  int group;             // How many consecutive jobs go to one block. Steps on whole rows need all their starts.
+  int row_team;          // The width of the teams that go over a row's cells.
   bool shared_state;
   int count;
   Step steps[kMaxSteps];
@@ -74,25 +74,26 @@ struct StepRunner {
   __device__ __forceinline__ bool run() const {
     const Descent<float, Solver>& descent = pass().phases.descent;
     const bool by_jobs = step.kind == Step::kSearch || step.kind == Step::kBegin;
-    const Deal deal = by_jobs ? Deal{descent.rows * descent.starts, s.group} : Deal{descent.rows, 1};
+    const Assignment assigned =
+        by_jobs ? Assignment{descent.rows * descent.starts, s.group} : Assignment{descent.rows, 1};
     if (step.kind < Step::kBegin) {
       const float share = step.kind == Step::kAverage ? 1.0f / float(s.prior.sample_count) : 0.0f;
       const Observations& observed = step.kind == Step::kSpread ? s.about_means : s.observed;
-      s.rounds.run(deal, {s.context, observed, step.points, share, step.kind == Step::kSearch, step.halves}, *this);
+      s.rounds.run(assigned, {s.context, observed, step.points, share, step.kind == Step::kSearch, step.fp16}, *this);
       return true;
     }
     const WarpTeam team(step.kind == Step::kReport ? s.row_team : s.rounds.team_width);
-    bool doubtful = false;
-    for (int n = team.first_row(), item; (item = deal.item(n)) >= 0; n += team.count()) {
-      if (concerns(by_jobs ? item / descent.starts : item)) doubtful |= tend(team, item);
+    bool needs_prior = false;
+    for (int n = team.first_row(), item; (item = assigned.item(n)) >= 0; n += team.count()) {
+      if (applies_to(by_jobs ? item / descent.starts : item)) needs_prior |= run_item(team, item);
     }
-    return __syncthreads_or(doubtful || step.kind != Step::kReport);
+    return __syncthreads_or(needs_prior || step.kind != Step::kReport);
   }
 
   // These two are for `Rounds::run`.
   __device__ __forceinline__ Rounds::Job take(const WarpTeam& team, Slot& slot, int item) const {
     if (step.kind == Step::kSearch) return searching().take(team, slot, item);
-    if (!concerns(item)) return {nullptr, 0};
+    if (!applies_to(item)) return {nullptr, 0};
     return {step.kind == Step::kMeasure ? latent(pass(), item) : s.prior.samples + step.number * dim(), item};
   }
 
@@ -101,26 +102,27 @@ struct StepRunner {
     if (step.kind == Step::kSearch) return searching().next(team, slot, loss, gradient);
     if (step.kind == Step::kMeasure) pass().fits.write(team, slot, loss, pass().phases.descent.prior, dim());
     if (step.kind == Step::kSpread && team.leads())
-      s.notes[slot.row].excess += loss.value / float(s.prior.sample_count);
+      s.row_states[slot.row].excess += loss.value / float(s.prior.sample_count);
     return nullptr;
   }
 
  private:
   using Pass = typename Script<Solver>::Pass;
 
-  __device__ __forceinline__ const Pass& pass() const { return s.passes[step.held]; }
+  __device__ __forceinline__ const Pass& pass() const { return s.passes[step.regularised]; }
   __device__ __forceinline__ int dim() const { return s.rounds.dim; }
   __device__ __forceinline__ float* latent(const Pass& of, int64_t row) const {
     return of.phases.latents + row * dim();
   }
 
   __device__ __forceinline__ Searching<Solver> searching() const {
-    return {step.halves ? pass().approximate : pass().phases.descent, s.rounds, step.number, s.shared_state};
+    return {step.fp16 ? pass().approximate : pass().phases.descent, s.rounds, step.number, s.shared_state};
   }
 
-  __device__ __forceinline__ bool concerns(int row) const {
-    if (step.held && !s.notes[row].doubtful) return false;
-    return step.rows == Step::kAll || (step.rows == Step::kRechecked ? s.notes[row].rechecked : s.notes[row].adopted);
+  __device__ __forceinline__ bool applies_to(int row) const {
+    if (step.regularised && !s.row_states[row].needs_prior) return false;
+    return step.rows == Step::kAll ||
+           (step.rows == Step::kRechecked ? s.row_states[row].rechecked : s.row_states[row].adopted);
   }
 
   __device__ __forceinline__ bool run_phase(Phase phase, const WarpTeam& team, int64_t item) const {
@@ -129,23 +131,23 @@ struct StepRunner {
     return params.run(team, item);
   }
 
-  // Returns whether the row is newly found doubtful.
-  __device__ __forceinline__ bool tend(const WarpTeam& team, int item) const {
+  // Returns whether the row has just been found to need the default prior.
+  __device__ __forceinline__ bool run_item(const WarpTeam& team, int item) const {
     if (step.kind == Step::kBegin) begin(team, item);
     if (step.kind == Step::kKeepBest && !is_known(item)) run_phase(Phase::kKeepBest, team, item);
     if (step.kind == Step::kRecheck) recheck(team, item);
-    if (step.kind == Step::kChoose) choose(team, item);
-    if (step.kind == Step::kStrengthen) {
-      Notes& notes = s.notes[item];
+    if (step.kind == Step::kChooseAnswer) choose(team, item);
+    if (step.kind == Step::kChooseStrengths) {
+      RowState& state = s.row_states[item];
       const float misfit = s.passes[0].fits.objectives[item];
-      const float limit = strengthen(team, s.prior, item, dim(), notes.observed, misfit, notes.excess);
-      if (team.leads()) notes.limit = limit;
+      const float limit = choose_strengths(team, s.prior, item, dim(), state.observed, misfit, state.excess);
+      if (team.leads()) state.limit = limit;
     }
     return step.kind == Step::kReport && report(team, item);
   }
 
   __device__ __forceinline__ bool is_known(int64_t row) const {
-    const Status* const statuses = step.held ? nullptr : s.known.known_statuses;
+    const Status* const statuses = step.regularised ? nullptr : s.known.known_statuses;
     return statuses && statuses[row] != Status::kNotFinite && statuses[row] != Status::kInvalidInput;
   }
 
@@ -166,7 +168,7 @@ struct StepRunner {
     const bool failed = pass().phases.statuses[row] == Status::kNotFinite;
     for (int start = 0; failed && start < starts; ++start) run_phase(Phase::kBegin, team, row * starts + start);
     const bool rechecked = failed || run_phase(Phase::kRecheck, team, row);
-    if (team.leads()) s.notes[row].rechecked = rechecked;
+    if (team.leads()) s.row_states[row].rechecked = rechecked;
   }
 
   __device__ __forceinline__ bool report(const WarpTeam& team, int64_t row) const {
@@ -190,28 +192,30 @@ struct StepRunner {
     }
     if (!s.prior.chosen) return false;
     team.each(dim(), [&](int i) { s.prior.chosen[row * dim() + i] = 0; });
-    const bool doubtful = doubts(team, s.prior, row, dim(), latent(pass(), row), observed);
-    if (team.leads()) s.notes[row] = {observed, 0, 0, false, doubtful, false};
+    const bool needs_prior = is_underdetermined(team, s.prior, row, dim(), latent(pass(), row), observed);
+    if (team.leads()) s.row_states[row] = {observed, 0, 0, false, needs_prior, false};
     float* const means = const_cast<float*>(s.about_means.targets) + row * cells;
-    team.each(doubtful ? cells : 0, [&](int j) { means[j] = targets[j] == targets[j] ? 0.0f : NAN; });
-    return doubtful;
+    team.each(needs_prior ? cells : 0, [&](int j) { means[j] = targets[j] == targets[j] ? 0.0f : NAN; });
+    return needs_prior;
   }
 
   __device__ __forceinline__ void choose(const WarpTeam& team, int64_t row) const {
-    const Pass &free = s.passes[0], &held = s.passes[1];
-    const float* const answer = latent(held, row);
-    const float misfit = held.fits.objectives[row] - held.phases.descent.prior.of_row(row).value(team, dim(), answer);
-    const bool adopted = misfit <= s.notes[row].limit && holds(team, s.prior, row, dim(), answer);
+    const Pass &free = s.passes[0], &regularised = s.passes[1];
+    const float* const answer = latent(regularised, row);
+    const float misfit =
+        regularised.fits.objectives[row] - regularised.phases.descent.prior.of_row(row).value(team, dim(), answer);
+    const bool adopted = misfit <= s.row_states[row].limit && is_plausible(team, s.prior, row, dim(), answer);
     team.each(dim(), [&](int i) {
       if (adopted) latent(free, row)[i] = answer[i];
       if (!adopted) s.prior.chosen[row * dim() + i] = 0;
     });
     if (!team.leads()) return;
-    s.notes[row].adopted = adopted;
-    free.phases.evaluations[row] += held.phases.evaluations[row];
+    s.row_states[row].adopted = adopted;
+    free.phases.evaluations[row] += regularised.phases.evaluations[row];
     if (!adopted) return;
-    free.phases.statuses[row] = held.phases.statuses[row];
-    free.fits.distances[row] = held.fits.distances[row], free.fits.objectives[row] = held.fits.objectives[row];
+    free.phases.statuses[row] = regularised.phases.statuses[row];
+    free.fits.distances[row] = regularised.fits.distances[row],
+    free.fits.objectives[row] = regularised.fits.objectives[row];
   }
 };
 

@@ -49,25 +49,25 @@ typename Script<Solver>::Pass make_pass(const SolveParams<Solver>& p, const Desc
   return pass;
 }
 
-// The twin of `_descend` and `_regularise` in thesis_ext/projection/solve.py.
+// The steps of `_descend` and `_regularise` in thesis_ext/projection/solve.py. Change them together.
 template <class Solver>
 void write_steps(const SolveParams<Solver>& p, Script<Solver>& script) {
-  const bool halves = p.program.quantized;
-  bool held = false;
+  const bool fp16 = p.program.quantized;
+  bool regularised = false;
   const auto add = [&](Step::Kind kind, Step::Rows rows = Step::kAll, float* points = nullptr) -> Step& {
-    return script.steps[script.count++] = {kind, rows, held, false, 0, points};
+    return script.steps[script.count++] = {kind, rows, regularised, false, 0, points};
   };
-  const auto search = [&](int until, bool in_halves, Step::Rows rows) {
+  const auto search = [&](int until, bool in_fp16, Step::Rows rows) {
     Step& step = add(Step::kSearch);
-    step.number = until, step.halves = in_halves;
+    step.number = until, step.fp16 = in_fp16;
     add(Step::kKeepBest, rows);
   };
   const auto descend = [&](float* points) {
     add(Step::kBegin);
-    if (p.race) search(p.race, halves, Step::kAll);
-    search(halves ? p.most_approximate : kNoPause, halves, Step::kAll);
+    if (p.race) search(p.race, fp16, Step::kAll);
+    search(fp16 ? p.most_approximate : kNoPause, fp16, Step::kAll);
     add(Step::kMeasure, Step::kAll, points);
-    if (!halves) return;
+    if (!fp16) return;
     add(Step::kRecheck);
     search(kNoPause, false, Step::kRechecked);
     add(Step::kMeasure, Step::kRechecked, points);
@@ -75,13 +75,13 @@ void write_steps(const SolveParams<Solver>& p, Script<Solver>& script) {
   descend(p.points);
   add(Step::kReport, Step::kAll, p.points);
   if (!p.default_prior.chosen) return;
-  held = true;
+  regularised = true;
   float* const means = const_cast<float*>(script.about_means.targets);
   for (int k = 0; k < p.default_prior.sample_count; ++k) add(Step::kAverage, Step::kAll, means).number = k;
   for (int k = 0; k < p.default_prior.sample_count; ++k) add(Step::kSpread).number = k;
-  add(Step::kStrengthen);
+  add(Step::kChooseStrengths);
   descend(nullptr);
-  add(Step::kChoose);
+  add(Step::kChooseAnswer);
   if (p.points) add(Step::kMeasure, Step::kAdopted, p.points);
 }
 
@@ -89,9 +89,9 @@ void write_steps(const SolveParams<Solver>& p, Script<Solver>& script) {
 
 int64_t search_row_bytes(const Program& program) { return row_bytes(search_needs(program, 0)); }
 
-int search_tile_rows(const Program& program, bool halves, int device) {
+int search_tile_rows(const Program& program, bool fp16, int device) {
   RoundsNeeds needs = search_needs(program, 0);
-  needs.halves = halves;
+  needs.fp16 = fp16;
   return most_rows(needs, device);
 }
 
@@ -119,7 +119,7 @@ int64_t solve(const SolveParams<Solver>& params, Launch launch) {
   script.context = params.context, script.observed = script.about_means = params.observed, script.prior = prior;
   script.row_team = team_width(quads_of(params.observed.cells));
   script.known = params.known;
-  script.notes = parts.take<Notes>(rows);
+  script.row_states = parts.take<RowState>(rows);
   script.passes[0] = make_pass(params, descent, params.answers);
   if (prior.chosen) {
     script.about_means.targets = parts.take<float>(rows * params.observed.cells);

@@ -1,7 +1,8 @@
 // A program's forward and backward passes over a tile of rows, by one block.
 //
 // A row is one site of one job, and has a record in shared memory. A value with one site is computed again in each row,
-// so rows never meet, and the latent's gradient in a row is that site's share of the job's.
+// so rows never meet, and the latent's gradient in a row is that site's share of the job's. The weights are copied
+// to shared memory if they fit beside the records, and are otherwise streamed from the L2 cache for each tile.
 #pragma once
 
 #include "core/operations.h"
@@ -29,13 +30,13 @@ __device__ __forceinline__ void for_each_cell(int rows, int width, Body body) {
   }
 }
 
-// The records come first in the block's shared memory. Places in it are counted in quads.
+// The records come first in the block's shared memory. Places in it are counted in quads, which are float4s.
 struct Tile {
   const float4* packed;
   int copy, copied_quads;  // Where the block keeps the packed weights, and how much of them: all or nothing.
   int count;               // Of the program's operations.
   int rows, stride;
-  const float4* quantized = nullptr;  // These two serve the passes that are in `halves`.
+  const float4* quantized = nullptr;  // These two serve the passes that are in `fp16`.
   Staging staging{};
 
   static TX_INLINE int place(int64_t slot) { return kHeaderQuads + static_cast<int>(slot) / 4; }
@@ -74,11 +75,11 @@ struct Tile {
 
   // Runs the operations before `end` on the first `used` rows, and ends with a barrier if there are any. The output is
   // left without its activation, which its reader applies: the widest slopes of most decoders then need no buffer.
-  __device__ __forceinline__ void forward(int end, int used, const Context& context, bool halves) const {
+  __device__ __forceinline__ void forward(int end, int used, const Context& context, bool fp16) const {
     for (int i = 1; i < end; ++i) {
       const PackedOp& p = op(i);
       if (p.op.kind == OpKind::kDense) {
-        apply(product_of(p, used, 0, p.forward.output_quads, value_of(i)), p.half_forward, halves, used);
+        apply(product_of(p, used, 0, p.forward.output_quads, value_of(i)), p.half_forward, fp16, used);
       } else if (p.op.input < 0) {
         read(i, used, context);
       } else {
@@ -93,21 +94,21 @@ struct Tile {
   }
 
   // Takes the gradient that has replaced the output back to the latent, and ends with a barrier.
-  __device__ __forceinline__ void backward(int used, bool halves) const {
+  __device__ __forceinline__ void backward(int used, bool fp16) const {
     for (int i = count - 1; i > 0; --i) {
       const PackedOp& p = op(i);
       if (p.op.slots.gradient < 0) continue;
       if (p.op.slots.slopes >= 0 || gradient_of(p.op.addend) >= 0) {
-        deactivate(p.op, used);
+        activation_backward(p.op, used);
         __syncthreads();
       }
       if (gradient_of(p.op.input) < 0 && gradient_of(p.op.factor) < 0) continue;
       if (p.op.kind == OpKind::kDense) {
         apply({weights(), p.backward, 0, p.backward.output_quads, gradient_of(i), gradient_of(p.op.input), -1,
                !p.op.slots.first_to_input, height_for(used), stride},
-              p.half_backward, halves, used);
+              p.half_backward, fp16, used);
       } else {
-        pull_back(p, used);
+        operation_backward(p, used);
       }
       __syncthreads();
     }
@@ -124,8 +125,8 @@ struct Tile {
     return {buffer(row, value_of(p.op.input)), buffer(row, value_of(p.op.factor)), floats(p.weight), floats(p.bias)};
   }
 
-  __device__ __forceinline__ void apply(const Product& product, const HalfMatrix& half, bool halves, int used) const {
-    if (halves && half.depth) return HalfProduct{product, quantized, half, staging, used}.run();
+  __device__ __forceinline__ void apply(const Product& product, const HalfMatrix& half, bool fp16, int used) const {
+    if (fp16 && half.depth) return HalfProduct{product, quantized, half, staging, used}.run();
     multiply(product);
   }
 
@@ -164,7 +165,7 @@ struct Tile {
   }
 
   // Takes a value's gradient back through its activation, and hands it to the addend.
-  __device__ __forceinline__ void deactivate(const Op& op, int used) const {
+  __device__ __forceinline__ void activation_backward(const Op& op, int used) const {
     const int own = place(op.slots.gradient), addend = gradient_of(op.addend);
     const int slopes = op.slots.slopes < 0 ? -1 : place(op.slots.slopes);
     const bool first = op.slots.first_to_addend;
@@ -175,7 +176,7 @@ struct Tile {
     });
   }
 
-  __device__ __forceinline__ void pull_back(const PackedOp& p, int used) const {
+  __device__ __forceinline__ void operation_backward(const PackedOp& p, int used) const {
     const ChannelTeam team{WarpTeam(p.team)};
     for (int row = team.warp.first_row(); row < used; row += team.warp.count()) {
       const Gradients g{at(row, place(p.op.slots.gradient)), buffer(row, gradient_of(p.op.input)),

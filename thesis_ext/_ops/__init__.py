@@ -1,1 +1,1 @@
-"""The only code that touches the compiled module: validation, workspaces and `torch.library` registration."""
+"""The only code that calls the compiled kernels: validation, workspaces and `torch.library` registration."""

@@ -34,7 +34,8 @@ class ProofPostponedError(Exception):
     """A proof cannot run just now, which says nothing against the kernels."""
 
 
-#: Runs a feature's kernels on small problems. Within it they count as usable, and it has a thread of its own.
+#: The check on first use: it runs a feature's kernels on small problems, in a thread of its own, where they count as
+#: usable. Its verdict is None if they pass, and otherwise the reason why not.
 Proof = Callable[[torch.device], Iterable[Comparison]]
 proofs: dict[Feature, Proof] = {}  # Each feature's package adds its own.
 _this_thread = threading.local()

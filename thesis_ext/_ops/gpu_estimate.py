@@ -1,4 +1,8 @@
-"""How long one evaluation takes on a GPU, fused and through autograd. These are estimates for an H100, not timings."""
+"""How long one evaluation takes on a GPU, fused and through autograd. These are estimates for an H100, not timings.
+
+Every block reads all the weights for each tile, so the L2 cache's bandwidth limits wide layers. And a point stays on
+one multiprocessor however many sites it has. A plan serves every batch size, so the choice cannot depend on the batch.
+"""
 
 from typing import NamedTuple
 

@@ -33,8 +33,13 @@ def register(layer: "FrozenProjection") -> str:
     return key
 
 
+def _look_up(key: str, archive: Tensor) -> "FrozenProjection | None":
+    return _exported.get((key, archive.device)) or _living.get(key)
+
+
 def _find(key: str, archive: Tensor) -> "FrozenProjection":
-    layer = _exported.get((key, archive.device)) or _living.get(key)
+    """The layer of this key on the archive's device, rebuilt from the archive if there is none."""
+    layer = _look_up(key, archive)
     if layer is not None and (layer.archive.device == archive.device or not archive.numel()):
         return layer
     if not archive.numel():
@@ -53,7 +58,7 @@ def _project(key: str, archive: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_project(key: str, archive: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    arguments, layer = Arguments.of(*inputs), _exported.get((key, archive.device)) or _living.get(key)
+    arguments, layer = Arguments.of(*inputs), _look_up(key, archive)
     if layer is None:
         raise RuntimeError("run a loaded program that holds a frozen ManifoldProjection once before compiling it")
     if torch.compiler.is_exporting():
@@ -93,7 +98,7 @@ def _planner_for(layer: "FrozenProjection", real: Arguments) -> Planner:
 
 def _fused(key: str, archive: Tensor, *inputs: Any) -> Tensor:
     arguments, fused = Arguments.of(*inputs), False
-    layer = _exported.get((key, archive.device)) or _living.get(key) or _find(key, archive)
+    layer = _look_up(key, archive) or _find(key, archive)
     with suppress(ValueError):  # See `_fake_project`.
         fused = _planner_for(layer, _zeros_like(arguments)).fused_for(arguments.operator is not None) is not None
     return archive.new_empty(int(fused))

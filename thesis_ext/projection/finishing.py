@@ -1,4 +1,4 @@
-"""Solving on to the minimum itself, where the implicit function theorem holds. A forward pass has no need to."""
+"""Refining answers to the minimum itself, where the implicit function theorem holds. A forward pass stops sooner."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,9 +32,9 @@ class Answers(NamedTuple):
 class Minima(NamedTuple):
     rows: Tensor  # Which of the batch's rows these are.
     problem: Problem  # With a smooth loss.
-    gain: float  # Multiplies that loss.
+    loss_scale: float  # Multiplies that loss.
     latents: Tensor
-    returned: Tensor  # Whether the forward pass's answer was a minimum, or as good as one.
+    was_minimum: Tensor  # Whether the forward pass's answer was a minimum, or as good as one.
 
 
 def finish(
@@ -45,7 +45,7 @@ def finish(
     plan = planner.plan(request._replace(init=True, underdetermined=False), _SOLVERS[dtype])
     solved = batch if len(rows) == len(batch.targets) else batch.select(rows)
     if problem.loss != L1():
-        yield _solve_on(plan, [(problem, 1.0)], solved, rows, answers)
+        yield _refine(plan, [(problem, 1.0)], solved, rows, answers)
         return
     residuals = solved.residuals(plan.backend.predict(problem, answers.latents[rows], solved)).abs()
     floor = torch.finfo(dtype).eps ** 0.5 * solved.targets.abs().nanmean(1)
@@ -53,14 +53,15 @@ def finish(
     for level in set(levels.tolist()):
         deltas, group = [share * 4**level for share in _SMOOTHING[dtype]], rows[levels == level]
         stages = [(problem._replace(loss=Huber(delta)), 1 / (2 * delta)) for delta in deltas]
-        yield _solve_on(plan, stages, batch.select(group), group, answers)
+        yield _refine(plan, stages, batch.select(group), group, answers)
 
 
-def _solve_on(plan: Plan, stages: list[tuple[Problem, float]], batch: Batch, rows: Tensor, answers: Answers) -> Minima:
+def _refine(plan: Plan, stages: list[tuple[Problem, float]], batch: Batch, rows: Tensor, answers: Answers) -> Minima:
+    """Solve each stage's problem, with its loss scale, from the answers of the stage before."""
     latents, objective, status = (tensor[rows] for tensor in answers)
-    for problem, gain in stages:
-        weight = batch.weight if gain == 1 else gain * batch.weigh(torch.ones_like(batch.targets[:1]))
+    for problem, loss_scale in stages:
+        weight = batch.weight if loss_scale == 1 else loss_scale * batch.weigh(torch.ones_like(batch.targets[:1]))
         found = solve(plan, problem, batch._replace(init=latents[:, None], weight=weight))
         latents = found.latents.where(found.latents.isfinite(), latents)
     near = (found.status == Status.CONVERGED) & (objective - found.objective <= _NEAR * objective.abs())
-    return Minima(rows, problem, gain, latents, (status == Status.CONVERGED) | near)
+    return Minima(rows, problem, loss_scale, latents, (status == Status.CONVERGED) | near)

@@ -13,7 +13,7 @@ from thesis_ext.projection.operators import as_matrix
 from thesis_ext.projection.snapshot import Snapshot
 from thesis_ext.projection.tracing import Indices, Lowered, NotFusedError, lower
 
-_MOST_CACHED_MOVES = 2**19
+_MOST_CACHED_GATHERS = 2**19  # Fewer stay in the cache, and cost little.
 
 
 class Fusion(NamedTuple):
@@ -26,7 +26,10 @@ class Fusion(NamedTuple):
 
 
 def fuse(snapshot: Snapshot) -> Fusion:
-    """Also checks that the functions give one prediction for one latent."""
+    """Lower the snapshot's traces to a program, pack it, and check that the kernels reproduce the decoder's output.
+
+    On either path, it raises ValueError unless the functions give one prediction for one latent.
+    """
     inspection, backend = snapshot.inspection, snapshot.settings.backend
     probe, lowered = inspection.probe, None
     predictions = probe.predict(snapshot.problem)
@@ -43,7 +46,7 @@ def fuse(snapshot: Snapshot) -> Fusion:
             raise NotFusedError(f"it is in {predictions.dtype}")
         if (reason := obstacle("search", lowered.model, at_any_speed=backend == "fused")) is not None:
             raise NotFusedError(reason)
-        if backend == "auto" and _is_mostly_moves(lowered.model):
+        if backend == "auto" and _is_mostly_gathers(lowered.model):
             raise NotFusedError("its convolutions have so few channels that torch is faster")
         fused = Fused.of(lowered)
         found = kernels.decode(fused.model, probe.latents, fused.read(snapshot.problem, probe.context))
@@ -59,10 +62,10 @@ def fuse(snapshot: Snapshot) -> Fusion:
     return Fusion(lowered, fused, None)
 
 
-def _is_mostly_moves(program: Program) -> bool:
+def _is_mostly_gathers(program: Program) -> bool:
     """The kernels gather and scatter whole pixels, and one of a single channel costs as much as 32 multiply-adds."""
-    moves = sum(op.blocks.shape[1] for op in program if op.blocks is not None)
-    return moves > max(_MOST_CACHED_MOVES, count_products(program) / 32)
+    gathers = sum(op.blocks.shape[1] for op in program if op.blocks is not None)
+    return gathers > max(_MOST_CACHED_GATHERS, count_products(program) / 32)
 
 
 def lower_snapshot(snapshot: Snapshot, indices: Indices) -> Lowered:

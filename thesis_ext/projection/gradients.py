@@ -1,4 +1,7 @@
-"""Joining a solution to autograd. The mathematics is in implicit.py."""
+"""Joining a solution to autograd. The mathematics is in implicit.py.
+
+A source is a tensor that the user's functions read and that requires a gradient, such as a weight of the decoder.
+"""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -138,31 +141,24 @@ def _backward(
     if implicit and not record.inspection.fingerprint:
         check_twice_differentiable(problem, record.inspection.probe)
 
-    layers, doubtful = None if record.request.own_operator else planner.layers, 0
-    size, known_graph = (
-        _block_rows(planner, batch, layers is not None),
-        bool(planner.frozen or record.inspection.fingerprint),
-    )
+    layers = None if record.request.own_operator else planner.layers
+    size, unreliable = _block_rows(planner, batch, layers is not None), 0
+    check_inputs = not (planner.frozen or record.inspection.fingerprint)  # Other code may read tensors unseen.
     for minima in groups:
         for block in (slice(first, first + size) for first in range(0, len(minima.rows), size)):
-            chosen, at = minima.rows[block], (minima.latents[block], planner.space.bounds)
+            chosen = minima.rows[block]
             part, inputs = totals.select(chosen)
+            solved = Block(minima.problem, minima.loss_scale, layers, part, minima.latents[block], planner.space.bounds)
             arriving = Upstream(*(None if gradient is None else gradient[chosen] for gradient in upstream))
-            found, solvable = pull_back(
-                Block(minima.problem, minima.gain, layers, part, *at),
-                arriving,
-                inputs + leaves,
-                implicit,
-                not known_graph,
-            )
+            found, solvable = pull_back(solved, arriving, inputs + leaves, implicit, check_inputs)
             _check_counted_once(leaves, found[len(inputs) :], len(totals.for_sources))
             totals.add(chosen, found, owners)
-            doubtful += int((~(minima.returned[block] & solvable)).sum()) if implicit else 0
-    if doubtful:
+            unreliable += int((~(minima.was_minimum[block] & solvable)).sum()) if implicit else 0
+    if unreliable:
         warnings.warn(
-            f"{doubtful:,} of {len(rows):,} projected points are not at a minimum with a usable Hessian. Each got the "
-            "implicit gradient at the best latent that the solver reaches from it, or none if its Hessian is unusable. "
-            "Give the solver more evaluations, or add a prior.",
+            f"{unreliable:,} of {len(rows):,} projected points are not at a minimum with a usable Hessian. Each got "
+            "the implicit gradient at the best latent that the solver reaches from it, or none if its Hessian is "
+            "unusable. Give the solver more evaluations, or add a prior.",
             RuntimeWarning,
             stacklevel=1,
         )

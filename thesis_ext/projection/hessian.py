@@ -34,7 +34,7 @@ def mlp_hessians(layers: Sequence[Dense], latents: Tensor, loss_slopes: Tensor, 
     All curvature enters at the activations and the loss, so the Hessian is Σ Aᵀ diag(c) A over the layers, where A is
     the Jacobian of a layer's pre-activations and c its second derivatives times the gradient that reaches it.
     """
-    slopes, seconds, hidden = [], [], latents
+    slopes, second_derivatives, hidden = [], [], latents
     for layer in layers:
         with torch.enable_grad():
             before = (layer.multiply(hidden) + layer.bias).detach().requires_grad_()
@@ -42,13 +42,13 @@ def mlp_hessians(layers: Sequence[Dense], latents: Tensor, loss_slopes: Tensor, 
             (slope,) = torch.autograd.grad(after.sum(), before, create_graph=True)
             second = torch.autograd.grad(slope.sum(), before, allow_unused=True)[0] if slope.requires_grad else None
         slopes.append(slope.detach())
-        seconds.append(second)
+        second_derivatives.append(second)
         hidden = after.detach()
 
     curvatures: list[Tensor | None] = []
     gradient = loss_slopes
     for index in reversed(range(len(layers))):
-        second = seconds[index]
+        second = second_derivatives[index]
         curvatures.insert(0, None if second is None else second * gradient)
         if index:
             gradient = layers[index].multiply_transposed(gradient * slopes[index])
@@ -71,23 +71,23 @@ def mlp_hessians(layers: Sequence[Dense], latents: Tensor, loss_slopes: Tensor, 
     return Hessians(torch.cat(products), second_order)
 
 
-def solve_directly(hessians: Hessians, right: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
-    """H⁺ right over the `free` coordinates and zero elsewhere, and for each row whether H is that of a minimum."""
-    gauss_newton, eps = hessians.gauss_newton, torch.finfo(right.dtype).eps
-    second_order, free, vectors = (t.to(gauss_newton.device).double() for t in (hessians.second_order, free, right))
+def solve_directly(hessians: Hessians, rhs: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+    """H⁺ rhs over the `free` coordinates and zero elsewhere, and for each row whether H is that of a minimum."""
+    gauss_newton, eps = hessians.gauss_newton, torch.finfo(rhs.dtype).eps
+    second_order, free, vectors = (t.to(gauss_newton.device).double() for t in (hessians.second_order, free, rhs))
     total = gauss_newton + second_order
     solved = total.isfinite().flatten(1).all(1) & vectors.isfinite().all(1)
     total = total.where(solved[:, None, None], 0)
     # With a unit diagonal, what counts as singular does not depend on the latent's units.
     diagonal = total.diagonal(dim1=1, dim2=2).abs()
-    units = free * diagonal.rsqrt().where(diagonal > eps**2 * diagonal.amax(1, keepdim=True), 0)
-    balance = units[:, None] * units[:, :, None]
-    matrices, vectors = total * balance + (units == 0).double().diag_embed(), (units * vectors)[..., None]
+    scales = free * diagonal.rsqrt().where(diagonal > eps**2 * diagonal.amax(1, keepdim=True), 0)
+    scaling = scales[:, None] * scales[:, :, None]
+    matrices, vectors = total * scaling + (scales == 0).double().diag_embed(), (scales * vectors)[..., None]
     size = torch.linalg.matrix_norm
-    noise = max((30 * eps) ** 2, 1e-14) * size(matrices) + 30 * eps * size(second_order.nan_to_num(0, 0, 0) * balance)
+    noise = max((30 * eps) ** 2, 1e-14) * size(matrices) + 30 * eps * size(second_order.nan_to_num(0, 0, 0) * scaling)
 
     solution = torch.cholesky_solve(vectors, torch.linalg.cholesky_ex(matrices).L)
-    shifted = matrices - noise[:, None, None] * torch.ones_like(units[0]).diag()
+    shifted = matrices - noise[:, None, None] * torch.ones_like(scales[0]).diag()
     if len(singular := torch.linalg.cholesky_ex(shifted).info.nonzero()[:, 0]):
         # On the CPU, because cuSOLVER refuses large batches. Slightly negative curvature is a flat direction that
         # inexact convergence tilted.
@@ -95,22 +95,22 @@ def solve_directly(hessians: Hessians, right: Tensor, free: Tensor) -> tuple[Ten
         inverses = values.reciprocal().where(values > noise[singular, None], 0)
         solution[singular] = axes @ (inverses[..., None] * (axes.mT @ vectors[singular]))
         solved[singular] &= values[:, 0] > _SADDLE
-    return (units * solution[..., 0]).to(right.dtype).to(right.device), solved.to(right.device)
+    return (scales * solution[..., 0]).to(rhs.dtype).to(rhs.device), solved.to(rhs.device)
 
 
-def solve_iteratively(multiply: Callable[[Tensor], Tensor], right: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+def solve_iteratively(multiply: Callable[[Tensor], Tensor], rhs: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
     """The same by conjugate gradients. A row stops when it is solved, or meets a direction with no curvature."""
-    eps = torch.finfo(right.dtype).eps
-    solution, residual = torch.zeros_like(right), right * free
+    eps = torch.finfo(rhs.dtype).eps
+    solution, residual = torch.zeros_like(rhs), rhs * free
     direction, first = residual, residual.square().sum(1, keepdim=True)
-    squares, active, steepest = first, first > 0, torch.zeros_like(first)
-    for _ in range(min(4 * right.shape[1], 1000)):
+    squares, active, top_curvature = first, first > 0, torch.zeros_like(first)
+    for _ in range(min(4 * rhs.shape[1], 1000)):
         if not active.any():
             break
         product = multiply(direction) * free
         curvature, length = (direction * product).sum(1, keepdim=True), direction.square().sum(1, keepdim=True)
-        steepest = steepest.fmax(curvature / length)
-        active = active & (curvature > 30 * eps * steepest * length)
+        top_curvature = top_curvature.fmax(curvature / length)
+        active = active & (curvature > 30 * eps * top_curvature * length)
         step = (squares / curvature).where(active, 0)
         solution, residual = solution + step * direction, residual - step * product
         previous, squares = squares, residual.square().sum(1, keepdim=True)

@@ -33,7 +33,7 @@ class Block(NamedTuple):
     """A block of solved rows."""
 
     problem: Problem
-    gain: float  # Multiplies the loss.
+    loss_scale: float  # Multiplies the loss.
     layers: Sequence[Dense] | None  # The problem as an MLP, whose Hessians are quicker to find than autograd's.
     batch: Batch
     latents: Tensor
@@ -58,8 +58,8 @@ def is_stationary(problem: Problem, batch: Batch, points: Tensor, upstream: Upst
     if not is_squares or problem.operator is not None or batch.operator is not None:
         return False
     seeds, slopes = (_directions(rows) for rows in (upstream.points, batch.weigh(batch.residuals(points))))
-    across = seeds - slopes * (seeds * slopes).sum(1, keepdim=True)
-    return bool(across.norm(dim=1).max() <= 100 * torch.finfo(points.dtype).eps)
+    orthogonal = seeds - slopes * (seeds * slopes).sum(1, keepdim=True)
+    return bool(orthogonal.norm(dim=1).max() <= 100 * torch.finfo(points.dtype).eps)
 
 
 def _directions(rows: Tensor) -> Tensor:
@@ -71,24 +71,28 @@ def _directions(rows: Tensor) -> Tensor:
 def pull_back(
     block: Block, upstream: Upstream, inputs: Sequence[Tensor], implicit: bool, check_inputs: bool
 ) -> tuple[Sequence[Tensor | None], Tensor]:
-    """The gradients for `inputs`, and for each row whether its Hessian could be solved."""
+    """The gradients for `inputs`, and for each row whether its Hessian could be solved.
+
+    Without `implicit` the latents count as constants, which is exact if `is_stationary`. With `check_inputs`, it raises
+    if the objective reads any other tensor that requires a gradient.
+    """
     problem, batch = block.problem, block.batch
     solvable = torch.ones_like(block.latents[:, 0]).bool()
     with torch.enable_grad():
         latents = block.latents.detach().requires_grad_(implicit)
         points = problem.decode(latents, batch.context)
         predictions = problem.measure(points, batch.operator)
-        objective = block.gain * problem.misfit(predictions, batch) + batch.penalty(latents)
+        objective = block.loss_scale * problem.misfit(predictions, batch) + batch.penalty(latents)
         if check_inputs:
             _check_nothing_else_is_read(objective, [latents, *inputs])
         distance = None if upstream.distance is None else batch.residuals(predictions).norm(dim=1)
         results = zip((points.reshape(len(latents), -1), latents, distance), upstream, strict=False)
         pairs = [(result, seed) for result, seed in results if result is not None and seed is not None]
         if implicit:
-            (right,) = _grad([result for result, _ in pairs], [latents], [seed for _, seed in pairs])
+            (rhs,) = _grad([result for result, _ in pairs], [latents], [seed for _, seed in pairs])
             (slope,) = _grad([objective], [latents], [torch.ones_like(objective)], create_graph=True)
             with torch.no_grad():
-                adjoint, solvable = _solve(block, latents, predictions, slope, right)
+                adjoint, solvable = _solve(block, latents, predictions, slope, rhs)
             pairs.append((slope, -adjoint.where(solvable[:, None], 0)))
     if upstream.objective is not None:
         pairs.append((objective, upstream.objective))
@@ -153,8 +157,8 @@ def _grad(
         raise RuntimeError(f"{_NEEDS_SECOND}{error}{_REMEDY}") from error
 
 
-def _solve(block: Block, latents: Tensor, predictions: Tensor, slope: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """H⁺ right, with the coordinates that rest on a bound held fixed; and whether that worked."""
+def _solve(block: Block, latents: Tensor, predictions: Tensor, slope: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
+    """H⁺ rhs, with the coordinates that rest on a bound held fixed; and whether that worked."""
     batch, loss, bounds = block.batch, block.problem.loss, block.bounds
     free = torch.ones_like(latents).bool() if bounds is None else (latents > bounds[0]) & (latents < bounds[1])
 
@@ -162,15 +166,15 @@ def _solve(block: Block, latents: Tensor, predictions: Tensor, slope: Tensor, ri
         return _grad([slope], [latents], [vector])[0]
 
     if latents.shape[1] > hessian.DIRECT_LIMIT:
-        return hessian.solve_iteratively(multiply, right, free)
+        return hessian.solve_iteratively(multiply, rhs, free)
     axes = [axis.expand_as(latents) for axis in torch.ones_like(latents[0]).diag()]
     if not isinstance(loss, CellLoss):
         whole = torch.stack([multiply(axis) for axis in axes], dim=1)
-        return hessian.solve_directly(hessian.Hessians(torch.zeros_like(whole).cpu().double(), whole), right, free)
+        return hessian.solve_directly(hessian.Hessians(torch.zeros_like(whole).cpu().double(), whole), rhs, free)
 
     residuals = batch.residuals(predictions)
-    slopes = block.gain * batch.weigh(loss.slope(residuals))
-    curvatures = block.gain * batch.weigh(loss.curvature(residuals)).masked_fill(batch.targets.isnan(), 0)
+    slopes = block.loss_scale * batch.weigh(loss.slope(residuals))
+    curvatures = block.loss_scale * batch.weigh(loss.curvature(residuals)).masked_fill(batch.targets.isnan(), 0)
     if block.layers is not None:
         parts = hessian.mlp_hessians(block.layers, latents.detach(), slopes, curvatures)
     else:
@@ -183,4 +187,4 @@ def _solve(block: Block, latents: Tensor, predictions: Tensor, slope: Tensor, ri
         parts = hessian.Hessians(hessian.gram(tangents.reshape(*second_order.shape[:2], -1), curvatures), second_order)
     if batch.prior is not None:
         parts.gauss_newton.diagonal(dim1=1, dim2=2).add_(2 * batch.prior.to(parts.gauss_newton.device))
-    return hessian.solve_directly(parts, right, free)
+    return hessian.solve_directly(parts, rhs, free)

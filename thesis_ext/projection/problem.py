@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     targets: Tensor  # (rows, cells), NaN where not observed.
     shape: tuple[int, ...] = (-1,)  # Of one target, as the user's loss sees it.
     complete: bool = False  # Promises that every target is finite.
-    weight: Tensor | None = None  # (rows, cells), finite unless the call is blind.
+    weight: Tensor | None = None  # (rows, cells), finite unless the call could not check it (`Planner.is_blind`).
     operator: Tensor | None = None  # (rows, cells, outputs)
     prior: Tensor | None = None  # (rows, dim)
     prior_mean: Tensor | None = None  # (rows, dim)

@@ -1,4 +1,7 @@
-"""The kernels in plain PyTorch: the specification that tests check, and the peer that benchmarks time."""
+"""The solvers and the anchor search in plain PyTorch: the kernels' specification, and the benchmarks' peer.
+
+The specification of the kernels that evaluate a decoder is interpreter.py, with losses.py.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -77,22 +80,24 @@ class QuasiNewtonReference:
         """The answer, the evaluations spent, and whether it converged."""
         self.latent = start.clamp(self.low, self.high)
         self.value, self.sensitivity, self.gradient = self.evaluate(self.latent)
-        self.first_value, self.scale, self.own_scaling = self.value, 1.0, False
+        self.first_value, self.scale, self.uses_diagonal = self.value, 1.0, False
         self.pairs: list[tuple[Tensor, Tensor]] = []
-        self.least, self.most, last, challenged_value = 0.0, 2 * self.value, math.inf, math.inf
+        self.min_decrease, self.max_decrease, last, confirmed_value = 0.0, 2 * self.value, math.inf, math.inf
         for spent in range(1, max_evaluations + 1):
-            if self.value == 0 or self.value <= self._floor():
+            if self.value == 0 or self.value <= self._rounding_floor():
                 return self.latent, spent, True
-            direction, enough = self._direction(), self._enough()
+            direction, threshold = self._direction(), self._stop_threshold()
             full = float(self.gradient @ direction)
-            decrease = min(max(full, self.least), self.most)
-            is_short = (full <= enough or decrease <= enough / 10) and self.least == 0 and last <= 4 * enough
-            if challenge := full <= 0 or is_short:  # The other scaling may see more to gain.
-                if self.value >= challenged_value - enough:
+            decrease = min(max(full, self.min_decrease), self.max_decrease)
+            is_short = (
+                (full <= threshold or decrease <= threshold / 10) and self.min_decrease == 0 and last <= 4 * threshold
+            )
+            if confirming := full <= 0 or is_short:  # The other initial inverse Hessian may find a decrease.
+                if self.value >= confirmed_value - threshold:
                     return self.latent, spent, True
-                self.own_scaling, challenged_value = not self.own_scaling, self.value
+                self.uses_diagonal, confirmed_value = not self.uses_diagonal, self.value
                 direction = self._direction()
-                if (full := float(self.gradient @ direction)) <= 3 * enough:
+                if (full := float(self.gradient @ direction)) <= 3 * threshold:
                     return self.latent, spent, True
                 decrease = min(full, self.value / 10)
             if spent == max_evaluations:
@@ -101,20 +106,20 @@ class QuasiNewtonReference:
             if spent == 1:
                 length = max(length, 256 * self.eps / float((direction / self.latent).abs().sum()))
             last = length * full
-            gain = self._try((self.latent - length * direction).clamp(self.low, self.high), last)
-            if challenge and gain <= 2 * self._enough():
+            line_decrease = self._assess_trial((self.latent - length * direction).clamp(self.low, self.high), last)
+            if confirming and line_decrease <= 2 * self._stop_threshold():
                 return self.latent, spent + 1, True
         return self.latent, max_evaluations, False
 
-    def _floor(self) -> float:
+    def _rounding_floor(self) -> float:
         return (2 * self.eps * self.sensitivity) ** 2 / (self.value or 1.0)
 
-    def _enough(self) -> float:
-        misfit = 10 * self._size() / (self.sensitivity or math.nan)
+    def _stop_threshold(self) -> float:
+        misfit = 10 * self._reducible() / (self.sensitivity or math.nan)
         tight = self.tolerance * min(1.0, misfit**2, 30 * self.value / self.first_value)
-        return 2 * (max(tight, min(self.tolerance, 1e-6)) * self._size() + self._floor())
+        return 2 * (max(tight, min(self.tolerance, 1e-6)) * self._reducible() + self._rounding_floor())
 
-    def _size(self) -> float:
+    def _reducible(self) -> float:
         return min(self.value, self.sensitivity)
 
     def _free(self) -> Tensor:
@@ -123,7 +128,7 @@ class QuasiNewtonReference:
 
     def _direction(self) -> Tensor:
         inverse = self.scale * self.preconditioner
-        if self.own_scaling:
+        if self.uses_diagonal:
             inverse = (1 / sum((y * y / (s @ y) for s, y in self.pairs), self.gradient**2 / (2 * self.value))).diag()
             for s, y in self.pairs[-1:]:
                 inverse = inverse * (s @ y) / (y @ inverse @ y)
@@ -132,7 +137,7 @@ class QuasiNewtonReference:
             inverse = rest @ inverse @ rest.T + s.outer(s) / (s @ y)
         return self._free() * (inverse @ (self._free() * self.gradient))
 
-    def _try(self, trial: Tensor, intended: float) -> float:
+    def _assess_trial(self, trial: Tensor, intended: float) -> float:
         """Accept or reject the trial, and learn from it. Returns the best decrease predicted along its line."""
         value, sensitivity, gradient = self.evaluate(trial)
         s, y = trial - self.latent, self._free() * (gradient - self.gradient)
@@ -140,14 +145,14 @@ class QuasiNewtonReference:
         resolved = abs(value - self.value) > 4 * self.eps * (self.value + self.sensitivity)
         change = value - self.value if resolved else curvature / 2 - predicted
         accepted, convex = change < -1e-4 * predicted and value <= self.first_value, curvature > 0.05 * predicted
-        overshot = change >= max(4 * predicted, 0.03 * self._size())
+        overshot = change >= max(4 * predicted, 0.03 * self._reducible())
         if convex and not overshot:
             self.scale = curvature / float(y @ self.preconditioner @ y)
             self.pairs = [*self.pairs, (s, y)][-min(2 * len(s), 16) :]
-        self.least = 4 * predicted if accepted and not convex else 0.0
+        self.min_decrease = 4 * predicted if accepted and not convex else 0.0
         if accepted:
             self.latent, self.value, self.sensitivity, self.gradient = trial, value, sensitivity, gradient
-            self.most = 2 * value
+            self.max_decrease = 2 * value
         else:
-            self.most = intended * max(0.1, predicted / (2 * (change + predicted)) if change > 0 else 0.5)
+            self.max_decrease = intended * max(0.1, predicted / (2 * (change + predicted)) if change > 0 else 0.5)
         return math.inf if overshot else predicted**2 / curvature if curvature > 0 else predicted

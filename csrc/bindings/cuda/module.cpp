@@ -17,7 +17,6 @@ void bind_cuda_runtime(py::module_& m) {
       }));
   m.def("probe", cuda::probe);
   m.def("shared_bytes", [](int device) { return cuda::limits(device).shared_bytes; });
-  m.def("multiprocessors", [](int device) { return cuda::limits(device).multiprocessors; });
 }
 
 }  // namespace tx::bindings

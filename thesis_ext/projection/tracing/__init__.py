@@ -1,6 +1,8 @@
 """From the torch calls that a decoder makes to a program for the kernels.
 
-`trace` runs at every call of the layer, and only follows the data. `lower` runs once for each snapshot of the weights.
+`trace` picks out of the recorded calls those that lead from the latent to the output. It runs whenever the calls have
+changed. `lower` hands each of them to its reader (readers.py), which adds operations to a `Builder`, and then
+simplifies the program. It runs once for each snapshot of the weights.
 """
 
 from thesis_ext.projection.tracing.builder import Indices, NotFusedError

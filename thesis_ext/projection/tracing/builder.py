@@ -47,12 +47,15 @@ class _Part(NamedTuple):
     value: int  # It has one site if all sites are the same.
 
 
-def count_up(count: int) -> Tensor:
+def cpu_range(count: int) -> Tensor:
     return torch.arange(count, device="cpu")
 
 
 class Builder:
-    """A SCALE without weights stands for ones and zeros until the program is simplified."""
+    """A program under construction. A value is known by the index of the operation that makes it.
+
+    A SCALE without weights stands for ones and zeros until the program is simplified.
+    """
 
     def __init__(self, dim: int, like: Tensor, indices: Indices) -> None:
         self._indices = indices
@@ -69,7 +72,7 @@ class Builder:
         self._bases.append(self._bases[-1] + op.cells)
         return len(self.ops) - 1
 
-    def after(self, value: int, kind: Kind = Kind.SCALE, **fields: Any) -> int:
+    def apply(self, value: int, kind: Kind = Kind.SCALE, **fields: Any) -> int:
         """An operation on `value` that keeps its shape."""
         return self.emit(kind, self.ops[value].sites, self.ops[value].width, input=value, **fields)
 
@@ -133,24 +136,24 @@ class Builder:
         repeats = not cells.count % cells.shape[-1] and _repeats(self._table(cells, cells.shape[-1]))
         return self.rows(cells, cells.shape[-1] if repeats else cells.count)
 
-    def settle(self, cells: Cells) -> tuple[int, Tensor | None]:
+    def materialise(self, cells: Cells) -> tuple[int, Tensor | None]:
         """A value with just these cells, for an operation on each, and their places in it unless they are in order."""
         if isinstance(cells.place, int):
             return cells.place, None
         value = bisect.bisect_right(self._bases, int(cells.place[0])) - 1
         if value >= 0 and cells.count == self.ops[value].cells and self.ops[value].kind not in _LEAVES:
             order = cells.place - self._bases[value]
-            if torch.equal(order.sort().values, count_up(cells.count)):
+            if torch.equal(order.sort().values, cpu_range(cells.count)):
                 return value, order
         if len(cells.shape) < 4:
             return self.in_order(cells), None
-        return self.settle(self.from_along(self.along(cells, 1), cells.shape, 1))
+        return self.materialise(self.from_along(self.along(cells, 1), cells.shape, 1))
 
-    def unsettle(self, value: int, order: Tensor | None, shape: tuple[int, ...]) -> Cells:
+    def as_cells(self, value: int, order: Tensor | None, shape: tuple[int, ...]) -> Cells:
         return Cells(shape, value if order is None else order + self._bases[value])
 
-    def beside(self, cells: Cells, value: int, order: Tensor | None) -> int:
-        """The cells laid out like those that `settle` gave, or as one site that serves for all."""
+    def aligned_with(self, cells: Cells, value: int, order: Tensor | None) -> int:
+        """The cells laid out like those that `materialise` gave, or as one site that serves for all."""
         like = self.ops[value]
         if order is None and isinstance(cells.place, int) and self.ops[cells.place].width == like.width:
             return cells.place
@@ -168,7 +171,7 @@ class Builder:
         table, total = self._table(cells, depth), -1
         for columns, value in self._parts(table):
             total = self.product(value, weight[:, columns], bias if total < 0 else None, total)
-        return self._spread(total, len(table))
+        return self._broadcast_sites(total, len(table))
 
     def product(self, value: int, weight: Tensor, bias: Tensor | None, addend: int = -1) -> int:
         op, width = self.ops[value], len(weight)
@@ -179,7 +182,7 @@ class Builder:
             value = self.emit(Kind.CONSTANT, op.sites, width, weight=op.weight @ weight.T + bias)
         else:
             value = self.context(self.contexts[value]._replace(weight=weight, bias=bias), op.sites, width)
-        return value if addend < 0 else self.after(value, addend=addend)
+        return value if addend < 0 else self.apply(value, addend=addend)
 
     def sparse(
         self, value: int, shape: tuple[int, int], block: int, blocks: Tensor, weight: Tensor | None = None
@@ -187,7 +190,7 @@ class Builder:
         """A value of `shape`, whose block `blocks[0]` gets `weight` times the block `blocks[1]` of this one."""
         op, entries = self.ops[value], blocks.shape[1]
         is_whole = weight is None and shape == (op.sites, op.width) and entries * block == op.cells
-        if is_whole and bool((blocks == count_up(entries)).all()):
+        if is_whole and bool((blocks == cpu_range(entries)).all()):
             return value
         weight = self.like.new_ones(entries) if weight is None else weight.to(self.like)
         return self.emit(Kind.SPARSE, *shape, input=value, count=block, blocks=blocks.int(), weight=weight)
@@ -203,9 +206,9 @@ class Builder:
                 total = self.emit(
                     Kind.SLICE, op.sites, width, input=value, addend=total, target=columns.start, count=op.width
                 )
-        return self._spread(total, len(table))
+        return self._broadcast_sites(total, len(table))
 
-    def _spread(self, value: int, sites: int) -> int:
+    def _broadcast_sites(self, value: int, sites: int) -> int:
         op = self.ops[value]
         return value if op.sites == sites else self.emit(Kind.SCALE, sites, op.width, input=value)
 
@@ -243,7 +246,7 @@ class Builder:
                 value = self._merge(table[inside][None], owners[inside][None])
                 places = inside.flatten().cumsum(0).view(table.shape) - 1
             own = self._gather(value, places.where(inside, -1))
-            total = own if total < 0 else self.after(own, addend=total)
+            total = own if total < 0 else self.apply(own, addend=total)
         return total
 
     def _take(self, value: int, table: Tensor) -> int:
@@ -251,7 +254,7 @@ class Builder:
         op, places = self.ops[value], (table[:1] if _repeats(table) else table) - self._bases[value]
         if places.min() < 0:
             return self._gather(value, places.clamp(min=-1))
-        in_order = places.numel() == op.cells and torch.equal(places.flatten(), count_up(op.cells))
+        in_order = places.numel() == op.cells and torch.equal(places.flatten(), cpu_range(op.cells))
         if in_order and len(places) == op.sites:
             return value
         if op.kind == Kind.CONSTANT and op.weight is not None:
@@ -261,16 +264,16 @@ class Builder:
             order = None if in_order else self._index(places.flatten())
             return self.context(self.contexts[value]._replace(order=order), *places.shape)
         channels = places[0]
-        if len(places) == op.sites and torch.equal(places, channels + op.width * count_up(op.sites)[:, None]):
+        if len(places) == op.sites and torch.equal(places, channels + op.width * cpu_range(op.sites)[:, None]):
             first, count = int(channels[0]), len(channels)
-            is_run = torch.equal(channels, first + count_up(count))
+            is_run = torch.equal(channels, first + cpu_range(count))
             if (found := self._select(value, slice(first, first + count) if is_run else channels, count)) is not None:
                 return found
             if is_run:
                 return self.emit(Kind.SLICE, op.sites, count, input=value, source=first, count=count)
         # A Linear's outputs, seen as an image, are made in the order in which they are needed.
         elif op.sites == 1 and not in_order and (found := self._select(value, places.flatten(), places.numel())):
-            value, places = found, count_up(places.numel()).view(places.shape)
+            value, places = found, cpu_range(places.numel()).view(places.shape)
         return self._gather(value, places)
 
     def _select(self, value: int, channels: slice | Tensor, count: int) -> int | None:

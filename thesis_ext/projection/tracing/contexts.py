@@ -39,7 +39,7 @@ class ContextReader(NamedTuple):
     def __call__(self, decoder: Callable[..., Tensor], context: Sequence[Tensor]) -> Tensor:
         """(rows, all that the program reads). The decoder runs only as far as the last part."""
         try:
-            return self._listen(decoder, context)
+            return self._collect(decoder, context)
         except _IrregularError:
             if len(context[0]) <= 2:
                 raise ValueError(
@@ -49,24 +49,24 @@ class ContextReader(NamedTuple):
         # It was traced on two rows, and may work through a larger batch in chunks.
         return torch.cat([self(decoder, half) for half in zip(*(tensor.chunk(2) for tensor in context), strict=True)])
 
-    def _listen(self, decoder: Callable[..., Tensor], context: Sequence[Tensor]) -> Tensor:
+    def _collect(self, decoder: Callable[..., Tensor], context: Sequence[Tensor]) -> Tensor:
         rows = len(context[0])
         if rows == 1:  # A decoder that squeezes its input loses a batch of one.
             context = [tensor.expand(2, *tensor.shape[1:]).contiguous() for tensor in context]
         latents = self.latent.expand(len(context[0]), *self.latent.shape[1:]).contiguous()
-        listener = _Listener(self.parts, latents, context)
-        if len(listener.found) < len(self.parts):
+        interceptor = _Interceptor(self.parts, latents, context)
+        if len(interceptor.found) < len(self.parts):
             try:
-                with listener:
+                with interceptor:
                     decoder(latents, *context)
-            except _Heard:
+            except _AllFound:
                 pass
             else:
                 raise _IrregularError
-        return torch.cat([listener.found[index] for index in range(len(self.parts))], dim=1)[:rows]
+        return torch.cat([interceptor.found[index] for index in range(len(self.parts))], dim=1)[:rows]
 
 
-class _Heard(BaseException):
+class _AllFound(BaseException):
     """Ends the decoder's run. Its own code does not catch this."""
 
 
@@ -74,7 +74,7 @@ class _IrregularError(BaseException):
     """The calls are not those that were traced. The decoder's own code does not catch this either."""
 
 
-class _Listener(TorchFunctionMode):
+class _Interceptor(TorchFunctionMode):
     def __init__(self, parts: Sequence[ContextPart], latents: Tensor, context: Sequence[Tensor]) -> None:
         super().__init__()
         self.parts, self.lineage, self.form = parts, Lineage(latents), (len(latents), latents.dtype)
@@ -91,7 +91,7 @@ class _Listener(TorchFunctionMode):
                     raise _IrregularError
                 self.found[index] = part.of(operands[part.operand], *self.form).clone()
         if len(self.found) == len(self.parts):
-            raise _Heard
+            raise _AllFound
         result = func(*args, **call.kwargs)
         self.lineage.add(result)
         return result

@@ -17,16 +17,16 @@ _LARGEST_BOUND = 256  # Of a clamp. Cells are rounded as finely as its bounds ar
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def on_each(r: Reading, input: Cells, **fields: Any) -> Cells:
-    """A SCALE on each cell, with one `weight` and `bias` for all if they are given."""
-    value, order = r.builder.settle(r.builder.broadcast(input, r.shape))
+def pointwise(r: Reading, input: Cells, **fields: Any) -> Cells:
+    """activation(weight * input + bias) as one SCALE. `fields` are the `Op`'s, with numbers for `weight` and `bias`."""
+    value, order = r.builder.materialise(r.builder.broadcast(input, r.shape))
     for name in fields.keys() & ("weight", "bias"):
         fields[name] = r.builder.like.new_full((r.builder.ops[value].width,), fields[name])
-    return r.builder.unsettle(r.builder.after(value, **fields), order, r.shape)
+    return r.builder.as_cells(r.builder.apply(value, **fields), order, r.shape)
 
 
 def activation(kind: Activation, r: Reading, input: Cells, inplace: bool = False, parameter: float = 0.0) -> Cells:
-    return on_each(r, input, activation=kind, parameter=float(parameter))
+    return pointwise(r, input, activation=kind, parameter=float(parameter))
 
 
 def leaky_relu(r: Reading, input: Cells, negative_slope: float = 0.01, inplace: bool = False) -> Cells:
@@ -52,7 +52,7 @@ def softplus(r: Reading, input: Cells, beta: float = 1.0, threshold: float = 20.
 
 
 def cos(r: Reading, input: Cells) -> Cells:
-    return on_each(r, input, weight=1.0, bias=math.pi / 2, activation=Activation.SINE)
+    return pointwise(r, input, weight=1.0, bias=math.pi / 2, activation=Activation.SINE)
 
 
 def clamp(r: Reading, input: Cells, min: float | None = None, max: float | None = None) -> Cells:
@@ -62,8 +62,8 @@ def clamp(r: Reading, input: Cells, min: float | None = None, max: float | None 
             continue
         if not isinstance(bound, Real) or not abs(float(bound)) <= _LARGEST_BOUND:
             raise NotFusedError(f"it calls clamp with a bound that is a tensor, or beyond ±{_LARGEST_BOUND}")
-        inside = on_each(r, input, weight=sign, bias=-sign * bound, activation=Activation.LEAKY_RELU)
-        input = on_each(r, inside, weight=sign, bias=bound)
+        inside = pointwise(r, input, weight=sign, bias=-sign * bound, activation=Activation.LEAKY_RELU)
+        input = pointwise(r, inside, weight=sign, bias=bound)
     return input
 
 
@@ -101,19 +101,19 @@ def _combine(r: Reading, a: Operand, b: Operand, multiplies: bool) -> Cells:
     builder, main, other = r.builder, *((a, b) if rank(a) >= rank(b) else (b, a))
     assert isinstance(main, Cells)
     if not isinstance(other, Cells | Tensor):
-        return on_each(r, main, weight=other if multiplies else 1.0, bias=0.0 if multiplies else other)
-    value, order = builder.settle(builder.broadcast(main, r.shape))
+        return pointwise(r, main, weight=other if multiplies else 1.0, bias=0.0 if multiplies else other)
+    value, order = builder.materialise(builder.broadcast(main, r.shape))
     cells = builder.constant(other, r.shape) if isinstance(other, Tensor) else builder.broadcast(other, r.shape)
-    partner = builder.beside(cells, value, order)
+    partner = builder.aligned_with(cells, value, order)
     if (op := builder.ops[partner]).kind == Kind.CONSTANT and op.sites == 1 and op.weight is not None:
         row = op.weight[0]
         weight, bias = (row, torch.zeros_like(row)) if multiplies else (torch.ones_like(row), row)
-        value = builder.after(value, weight=weight, bias=bias)
+        value = builder.apply(value, weight=weight, bias=bias)
     else:
         value = (
-            builder.after(value, Kind.PRODUCT, factor=partner) if multiplies else builder.after(value, addend=partner)
+            builder.apply(value, Kind.PRODUCT, factor=partner) if multiplies else builder.apply(value, addend=partner)
         )
-    return builder.unsettle(value, order, r.shape)
+    return builder.as_cells(value, order, r.shape)
 
 
 def times(r: Reading, operand: Operand, number: float) -> Any:

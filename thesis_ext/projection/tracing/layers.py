@@ -78,7 +78,7 @@ def _norm(r: Reading, value: int, weight: Tensor | None, bias: Tensor | None, ep
     require_fixed(weight, bias)
     zeros = r.builder.like.new_zeros(r.builder.ops[value].width)
     weight, bias = zeros + 1 if weight is None else weight.flatten(), zeros if bias is None else bias.flatten()
-    return r.builder.after(value, Kind.NORM, weight=weight, bias=bias, epsilon=eps, count=count)
+    return r.builder.apply(value, Kind.NORM, weight=weight, bias=bias, epsilon=eps, count=count)
 
 
 def layer_norm(
@@ -95,7 +95,7 @@ def layer_norm(
 def rms_norm(
     r: Reading, input: Cells, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Cells:
-    """Beside their negatives, the cells have a mean of zero, and their mean square as the variance."""
+    """As the LayerNorm of cat([x, -x]), whose mean is zero and whose variance is x's mean square."""
     width = math.prod(normalized_shape)
     rows = Cells((2 * input.count // width, width), input.place)
     both = rearranging.moved_by(r, torch.cat, [rows, elementwise.times(r, rows, -1.0)], 1)
@@ -137,7 +137,7 @@ def group_norm(
 def softmax(r: Reading, input: Cells, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0) -> Cells:
     if dim is None:
         raise NotFusedError("its softmax names no dimension")
-    return r.builder.from_along(r.builder.after(r.builder.along(input, dim), Kind.SOFTMAX), r.shape, dim)
+    return r.builder.from_along(r.builder.apply(r.builder.along(input, dim), Kind.SOFTMAX), r.shape, dim)
 
 
 def conv(

@@ -1,4 +1,4 @@
-"""The reader of each torch function that the kernels can run."""
+"""The reader of each torch function that the kernels can run. reading.py says what a reader is."""
 
 from functools import partial
 from typing import Any

@@ -52,8 +52,8 @@ def _join(first: Op, second: Op) -> Op | None:
         return None
     ending = {"activation": second.activation, "parameter": second.parameter}
     if second.kind == Kind.SCALE and second.weight is None:
-        has_room = min(first.addend, second.addend) < 0
-        return first._replace(addend=max(first.addend, second.addend), **ending) if has_room else None  # type: ignore[arg-type]
+        has_one_addend = min(first.addend, second.addend) < 0
+        return first._replace(addend=max(first.addend, second.addend), **ending) if has_one_addend else None  # type: ignore[arg-type]
     if first.addend >= 0 or first.weight is None or first.bias is None or second.weight is None or second.bias is None:
         return None
     if second.kind == Kind.SCALE:

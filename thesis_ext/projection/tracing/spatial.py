@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._ops.program import MAX_CELLS
-from thesis_ext.projection.tracing.builder import Builder, Cells, NotFusedError, count_up
+from thesis_ext.projection.tracing.builder import Builder, Cells, NotFusedError, cpu_range
 
 _LANES = 16
 _MOVE_COST = 8  # Gathering or scattering a number, in multiply-adds.
@@ -53,9 +53,9 @@ def convolve(
     result = _sum(builder, value, shape, torch.stack([target, site * taps + tap]))
     if bias is None:
         return result
-    value, order = builder.settle(result)
+    value, order = builder.materialise(result)
     bias = bias.repeat_interleave(builder.ops[value].width // outputs)
-    return builder.unsettle(builder.after(value, weight=torch.ones_like(bias), bias=bias), order, shape)
+    return builder.as_cells(builder.apply(value, weight=torch.ones_like(bias), bias=bias), order, shape)
 
 
 def resample(builder: Builder, images: Cells, shape: tuple[int, ...], function: Callable[[Tensor], Tensor]) -> Cells:
@@ -66,7 +66,7 @@ def resample(builder: Builder, images: Cells, shape: tuple[int, ...], function: 
         raise NotFusedError("it resamples across channels, or images that are too large")
     ones = torch.ones(1, 1, *sizes, dtype=torch.float64, device="cpu")
     totals = function(ones).flatten()
-    target, source, weight = count_up(1), count_up(1), torch.ones_like(totals[:1])
+    target, source, weight = cpu_range(1), cpu_range(1), torch.ones_like(totals[:1])
     for axis, size in enumerate(sizes):
         # The response to each slab across this axis, along the first line of the result.
         slabs = torch.eye(size, dtype=torch.float64, device="cpu").view(size, 1, *_along(axis, len(sizes))) * ones
@@ -85,7 +85,7 @@ def resample(builder: Builder, images: Cells, shape: tuple[int, ...], function: 
 def pick_pixels(builder: Builder, images: Cells, function: Callable[[Tensor], Tensor]) -> Cells:
     """For a `function` that copies pixels. Which ones depends on its rounding, and so on the dtype."""
     sizes = images.shape[2:]
-    picked = function(count_up(math.prod(sizes)).to(builder.like.dtype).view(1, 1, *sizes))[0, 0]
+    picked = function(cpu_range(math.prod(sizes)).to(builder.like.dtype).view(1, 1, *sizes))[0, 0]
     return builder.moved(builder.both_rows(images).flatten(2)[:, :, picked.long()])
 
 
@@ -102,7 +102,7 @@ def _sum(builder: Builder, value: int, shape: tuple[int, ...], blocks: Tensor, w
     channels, pixels = shape[1], math.prod(shape[2:])
     if channels >= _FEW_CHANNELS:
         return builder.from_along(builder.sparse(value, (pixels, channels), channels, blocks, weight), shape, 1)
-    channel = count_up(channels)[:, None]
+    channel = cpu_range(channels)[:, None]
     cells = torch.stack([channel * pixels + blocks[0], channel + channels * blocks[1]]).flatten(1)
     weight = None if weight is None else weight.repeat(channels)
     return Cells(shape, builder.sparse(value, (1, channels * pixels), 1, cells, weight))
@@ -117,7 +117,7 @@ def _distinct_pixels(builder: Builder, images: Cells) -> tuple[int, Tensor]:
     firsts, site_of = table[:, 0].unique(return_inverse=True)
     distinct = table.new_empty(len(firsts), table.shape[1]).index_copy_(0, site_of, table)
     if not torch.equal(distinct[site_of], table):
-        distinct, site_of = table, count_up(len(table))
+        distinct, site_of = table, cpu_range(len(table))
     elif not distinct[0].any():
         distinct, site_of = distinct[1:], site_of - 1
     return builder.arrange(distinct), site_of
@@ -125,15 +125,15 @@ def _distinct_pixels(builder: Builder, images: Cells) -> tuple[int, Tensor]:
 
 def _pairs(before: Sequence[int], after: Sequence[int], kernel: Sequence[int], window: Window) -> list[Tensor]:
     """The output pixel, the tap and the input pixel of each term."""
-    found = [count_up(1)] * 3
+    found = [cpu_range(1)] * 3
     for axis, taps in enumerate(kernel):
         stride, padding, dilation = (_of_axis(setting, axis) for setting in window[:3])
         padding = {"valid": 0, "same": dilation * (taps - 1) // 2}.get(padding, padding)
         coarse, fine = (before[axis], after[axis]) if window.transposed else (after[axis], before[axis])
-        place, tap = torch.cartesian_prod(count_up(coarse), count_up(taps)).T
-        reach = place * stride - padding + tap * dilation
-        inside = (reach >= 0) & (reach < fine)
-        own = (reach, tap, place) if window.transposed else (place, tap, reach)
+        place, tap = torch.cartesian_prod(cpu_range(coarse), cpu_range(taps)).T
+        shifted = place * stride - padding + tap * dilation
+        inside = (shifted >= 0) & (shifted < fine)
+        own = (shifted, tap, place) if window.transposed else (place, tap, shifted)
         sizes = (after[axis], taps, before[axis])
         found = [
             (old[:, None] * size + new[inside]).flatten() for old, new, size in zip(found, own, sizes, strict=True)

@@ -79,10 +79,10 @@ def trace(calls: Sequence[Call], inputs: Tensor, outputs: Tensor, context: Seque
             return constants.setdefault(id(value), (Constant(len(constants)), value))[0]
         return value
 
-    for index, (step, fault) in reversed(list(enumerate(tracer.steps))):
+    for index, (step, obstacle) in reversed(list(enumerate(tracer.steps))):
         if index in needed:
-            if fault:
-                raise NotFusedError(fault)
+            if obstacle:
+                raise NotFusedError(obstacle)
             steps[index] = step._replace(args=map_leaves(number, step.args), kwargs=map_leaves(number, step.kwargs))
     return Trace(dict(reversed(steps.items())), tuple(inputs.shape), output, [pair[1] for pair in constants.values()])
 
@@ -129,16 +129,16 @@ class _Tracer:
             return value
 
         args, kwargs = map_leaves(refer, (tuple(call.args), call.kwargs))
-        fault = None if call.function in READERS else f"it calls {call.name}"
+        obstacle = None if call.function in READERS else f"it calls {call.name}"
         if any(result.dtype != self.inputs.dtype or result.device != self.inputs.device for result in results):
-            fault = fault or "it mixes dtypes or devices"
+            obstacle = obstacle or "it mixes dtypes or devices"
         if in_place:
             for stale in self.views.pop(_memory(results[0]), ()):
                 self.results.pop(stale, None)
         for part, result in enumerate(results):
             self.results[id(result)] = Result(len(self.steps), part)
             self.views[_memory(result)].append(id(result))
-        self.steps.append((Step(call.function, call.name, args, kwargs, tuple(results[0].shape)), fault))
+        self.steps.append((Step(call.function, call.name, args, kwargs, tuple(results[0].shape)), obstacle))
         self.lineage.add(results)
 
 
