@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 KERNEL_TESTS = [
     *(f"tests/cuda/test_{name}.py" for name in ("kernels", "tensor_cores", "whole_calls")),
-    "tests/projection/test_programs.py",
+    *(f"tests/projection/test_{name}.py" for name in ("programs", "definitions")),
     *(f"tests/bottleneck/test_{name}.py" for name in ("loss", "predict", "state", "precision")),
 ]
 

@@ -3,6 +3,8 @@
 
 #include <pybind11/stl.h>
 
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "bindings/fields.h"
@@ -10,6 +12,13 @@
 #include "core/slots.h"
 
 namespace tx::bindings {
+
+// A module that is older than the Python beside it would take a new member for another, and give wrong answers.
+template <class Enum>
+void require_compiled(const char* what, Enum member) {
+  if (member < Enum::kCount) return;
+  throw std::runtime_error(std::string("the kernels were built without this ") + what + "; run `make install`");
+}
 
 // Owns the host arrays that the parameter structs point to.
 class ProjectionReader {
@@ -41,7 +50,10 @@ class ProjectionReader {
     params.weights = weights_.data(), params.biases = biases_.data(), params.blocks = blocks_.data();
   }
 
-  void fill(Loss& params) { TX_FIELD(kind), TX_FIELD(delta); }
+  void fill(Loss& params) {
+    TX_FIELD(kind), TX_FIELD(parameter);
+    require_compiled("loss", params.kind);
+  }
 
   void fill(Observations& params) {
     fill(params.loss);
@@ -142,6 +154,7 @@ void bind_planner(py::module_& m, Size size_of, bool output_slopes = true) {
       TX_FIELD(kind), TX_FIELD(sites), TX_FIELD(width), TX_FIELD(input), TX_FIELD(factor), TX_FIELD(addend);
       TX_FIELD(activation), TX_FIELD(parameter);
       TX_FIELD(source), TX_FIELD(target), TX_FIELD(count), TX_FIELD(entries), TX_FIELD(epsilon);
+      require_compiled("activation", params.activation);
     }
     const int64_t record = plan_slots(ops, backward, output_slopes, size_of);
     return py::make_tuple(py::bytes(reinterpret_cast<const char*>(ops.data()), ops.size() * sizeof(Op)), record);

@@ -5,7 +5,7 @@
 
 namespace tx {
 
-// The values are those of `Activation` in thesis_ext/_ops/program.py.
+// `Activation` in thesis_ext/_ops/program.py has the same members. docs/contributing.md says how to add one.
 enum class Activation : int32_t {
   kIdentity,
   kLeakyRelu,
@@ -16,12 +16,13 @@ enum class Activation : int32_t {
   kGeluTanh,
   kElu,
   kSoftplus,
-  kSine
+  kSine,
+  kCount
 };
 
 template <class V>
 struct Activated {
-  V value, slope;
+  V value, slope;  // `slope` is the derivative.
 };
 
 template <class V>
@@ -67,6 +68,7 @@ TX_INLINE Activated<V> activate(V x, [[maybe_unused]] float parameter) {
   } else if constexpr (kKind == Activation::kSoftplus) {
     return {softplus(parameter * x) / parameter, sigmoid(parameter * x)};
   } else {
+    static_assert(kKind == Activation::kSine, "each activation needs a branch in `activate`");
     Activated<V> wave;
     M::sincos(x, wave.value, wave.slope);
     return wave;
@@ -82,29 +84,12 @@ struct ActivationTag {
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <class Body>
+template <int kIndex = 0, class Body>
 TX_INLINE void with_activation(Activation kind, Body&& body) {
-  switch (kind) {
-    case Activation::kIdentity:
-      return body(ActivationTag<Activation::kIdentity>{});
-    case Activation::kLeakyRelu:
-      return body(ActivationTag<Activation::kLeakyRelu>{});
-    case Activation::kSigmoid:
-      return body(ActivationTag<Activation::kSigmoid>{});
-    case Activation::kTanh:
-      return body(ActivationTag<Activation::kTanh>{});
-    case Activation::kSilu:
-      return body(ActivationTag<Activation::kSilu>{});
-    case Activation::kGelu:
-      return body(ActivationTag<Activation::kGelu>{});
-    case Activation::kGeluTanh:
-      return body(ActivationTag<Activation::kGeluTanh>{});
-    case Activation::kElu:
-      return body(ActivationTag<Activation::kElu>{});
-    case Activation::kSoftplus:
-      return body(ActivationTag<Activation::kSoftplus>{});
-    case Activation::kSine:
-      return body(ActivationTag<Activation::kSine>{});
+  constexpr auto kKind = static_cast<Activation>(kIndex);
+  if constexpr (kKind != Activation::kCount) {
+    if (kind == kKind) return body(ActivationTag<kKind>{});
+    with_activation<kIndex + 1>(kind, body);
   }
 }
 

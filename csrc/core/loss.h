@@ -1,32 +1,46 @@
-// The loss of one cell. Its twin, which also has the curvature, is in thesis_ext/projection/losses.py.
+// The loss of one cell, and its derivative. thesis_ext/projection/losses.py has the same in PyTorch.
 #pragma once
 
 #include "core/math.h"
 
 namespace tx {
 
-// The values are those of `LossKind` in thesis_ext/_ops/decode.py.
-enum class LossKind : int32_t { kL2, kL1, kHuber };
+// `LossKind` in thesis_ext/_ops/decode.py has the same members. docs/contributing.md says how to add one.
+enum class LossKind : int32_t { kL2, kL1, kHuber, kCount };
 
 struct Loss {
   LossKind kind;
-  float delta;  // Where Huber's parabola becomes a line.
+  float parameter;  // Huber's delta.
 };
 
 template <class V>
 struct CellLoss {
-  V value, slope;
+  V value, slope;  // `slope` is the derivative.
 };
 
-template <class V>
-TX_INLINE CellLoss<V> cell_loss(const Loss& loss, V residual) {
+// Both must be zero for a residual of zero, which is what an unobserved cell gets.
+template <LossKind kKind, class V>
+TX_INLINE CellLoss<V> cell_loss(V residual, [[maybe_unused]] float parameter) {
   using M = Math<V>;
-  if (loss.kind == LossKind::kL2) return {residual * residual, 2.0f * residual};
-  if (loss.kind == LossKind::kL1) {
+  if constexpr (kKind == LossKind::kL2) {
+    return {residual * residual, 2.0f * residual};
+  } else if constexpr (kKind == LossKind::kL1) {
     return {magnitude(residual), residual > V{} ? M::splat(1.0f) : residual < V{} ? M::splat(-1.0f) : V{}};
+  } else {
+    static_assert(kKind == LossKind::kHuber, "each loss needs a branch in `cell_loss`");
+    const V clamped = clamp(residual, M::splat(-parameter), M::splat(parameter));
+    return {clamped * (2.0f * residual - clamped), 2.0f * clamped};
   }
-  const V inner = clamp(residual, M::splat(-loss.delta), M::splat(loss.delta));
-  return {inner * (2.0f * residual - inner), 2.0f * inner};
+}
+
+// `cell_loss` for a kind that is known only at run time.
+template <int kIndex = 0, class V>
+TX_INLINE CellLoss<V> apply_loss(const Loss& loss, V residual) {
+  constexpr auto kKind = static_cast<LossKind>(kIndex);
+  if constexpr (kIndex + 1 < static_cast<int>(LossKind::kCount)) {
+    if (loss.kind != kKind) return apply_loss<kIndex + 1>(loss, residual);
+  }
+  return cell_loss<kKind>(residual, loss.parameter);
 }
 
 // Sums over the cells of a row, or over the share of them that one lane or thread takes.
@@ -37,7 +51,7 @@ struct RowLoss {
   // Adds a cell, unless its target is NaN, and returns the gradient for its prediction.
   TX_INLINE V add(const Loss& loss, V prediction, V target, V weight) {
     const V residual = target == target ? prediction - target : V{};
-    const CellLoss<V> cell = cell_loss(loss, residual);
+    const CellLoss<V> cell = apply_loss(loss, residual);
     const V slope = weight * cell.slope;
     value += weight * cell.value;
     sensitivity += target == target ? magnitude(slope * prediction) : V{};

@@ -74,8 +74,7 @@ struct Product {
   }
 };
 
-// LayerNorm. With a `count` it is GroupNorm, for which the CPU's team takes each group of so many channels at all
-// sites.
+// LayerNorm; or with a `count`, GroupNorm, for which the CPU's team takes each group of `count` channels at all sites.
 struct Norm {
   static constexpr bool kHasWeights = true, kReadsOperands = true;
 
@@ -88,18 +87,20 @@ struct Norm {
   template <class Team>
   static TX_INLINE void backward(const Team& team, const Op& op, Operands o, Gradients g) {
     const auto s = moments(team, op, o.input);
-    const auto pulled = [&](auto at) { return at.shared(o.weight) * at(g.result); };
-    const auto level = team.mean(op.width, pulled);
-    const auto along = team.mean(op.width, [&](auto at) { return pulled(at) * s(at(o.input)); });
-    team.each(op.width, [&](auto at) { at.add(g.input, s.gain * (pulled(at) - level - along * s(at(o.input)))); });
+    const auto weighted = [&](auto at) { return at.shared(o.weight) * at(g.result); };
+    const auto mean_gradient = team.mean(op.width, weighted);
+    const auto mean_product = team.mean(op.width, [&](auto at) { return weighted(at) * s(at(o.input)); });
+    team.each(op.width, [&](auto at) {
+      at.add(g.input, s.inverse_std * (weighted(at) - mean_gradient - mean_product * s(at(o.input))));
+    });
   }
 
  private:
   template <class V>
   struct Standardiser {
-    V mean, gain;
+    V mean, inverse_std;
 
-    TX_INLINE V operator()(V x) const { return (x - mean) * gain; }
+    TX_INLINE V operator()(V x) const { return (x - mean) * inverse_std; }
   };
 
   template <class Team, class V = typename Team::Value>
@@ -115,33 +116,35 @@ struct Softmax {
 
   template <class Team>
   static TX_INLINE void forward(const Team& team, const Op& op, Operands o, float* result) {
-    const auto s = shares(team, op, o.input);
+    const auto s = probabilities(team, op, o.input);
     team.each(op.width, [&](auto at) { at.set(result, s(at(o.input))); });
   }
 
   template <class Team>
   static TX_INLINE void backward(const Team& team, const Op& op, Operands o, Gradients g) {
-    const auto s = shares(team, op, o.input);
-    const auto level = float(op.width) * team.mean(op.width, [&](auto at) { return at(g.result) * s(at(o.input)); });
-    team.each(op.width, [&](auto at) { at.add(g.input, s(at(o.input)) * (at(g.result) - level)); });
+    const auto s = probabilities(team, op, o.input);
+    const auto expectation =
+        float(op.width) * team.mean(op.width, [&](auto at) { return at(g.result) * s(at(o.input)); });
+    team.each(op.width, [&](auto at) { at.add(g.input, s(at(o.input)) * (at(g.result) - expectation)); });
   }
 
  private:
   template <class V>
-  struct Share {
-    V top, gain;
+  struct Probability {
+    V largest, inverse_sum;
 
-    TX_INLINE V operator()(V x) const { return Math<V>::exp(x - top) * gain; }
+    TX_INLINE V operator()(V x) const { return Math<V>::exp(x - largest) * inverse_sum; }
   };
 
   template <class Team, class V = typename Team::Value>
-  static TX_INLINE Share<V> shares(const Team& team, const Op& op, const float* x) {
-    const V top = team.most(op.width, [&](auto at) { return at(x); });
-    return {top, 1.0f / (float(op.width) * team.mean(op.width, [&](auto at) { return Math<V>::exp(at(x) - top); }))};
+  static TX_INLINE Probability<V> probabilities(const Team& team, const Op& op, const float* x) {
+    const V largest = team.most(op.width, [&](auto at) { return at(x); });
+    return {largest,
+            1.0f / (float(op.width) * team.mean(op.width, [&](auto at) { return Math<V>::exp(at(x) - largest); }))};
   }
 };
 
-// Calls `body(Definition{})` if the kind is one of these.
+// Calls `body(Definition{})` if the kind is one of those above. Each device has its own code for the others.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
@@ -158,7 +161,12 @@ TX_INLINE void with_operation(OpKind kind, Body&& body) {
       return body(Norm{});
     case OpKind::kSoftmax:
       return body(Softmax{});
-    default:
+    // There is no default, so that the compiler reports a kind that is missing.
+    case OpKind::kLatent:
+    case OpKind::kContext:
+    case OpKind::kConstant:
+    case OpKind::kDense:
+    case OpKind::kSparse:
       return;
   }
 }

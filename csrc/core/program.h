@@ -1,18 +1,20 @@
 // A decoder as the kernels run it: a list of operations, each of which makes one value from earlier ones.
 //
-// For each job, a value is a matrix of `sites` rows of `width` channels. An MLP's values have one site; a field's have
-// one for each query point, and a convolution's one for each pixel. An operand with one site serves for all sites.
+// For each job (one start of one row of the batch), a value is a matrix of `sites` rows of `width` channels. An MLP's
+// values have one site; a field's have one for each query point, and a convolution's one for each pixel. An operand
+// with one site is broadcast to all sites.
 //
 //   value = activation(kind(input, factor) + addend)
 //
-// The first operation is the latent, and the last is the output. Its twin is thesis_ext/_ops/program.py.
+// The first operation is the latent, and the last is the output. thesis_ext/_ops/program.py describes programs in
+// Python, and thesis_ext/projection/interpreter.py runs them in plain PyTorch.
 #pragma once
 
 #include "core/activations.h"
 
 namespace tx {
 
-// The values are those of `Kind` in thesis_ext/_ops/program.py.
+// `Kind` in thesis_ext/_ops/program.py has the same members. docs/contributing.md says how to add one.
 enum class OpKind : int32_t {
   kLatent,
   kContext,   // The numbers from `source` on in the row's context.
@@ -32,7 +34,7 @@ enum class OpKind : int32_t {
 // Where an operation's buffers lie in a job's record, as core/slots.h chose. Those that it lacks are at -1.
 struct Slots {
   int64_t value;
-  int64_t slopes;    // Of the activation.
+  int64_t slopes;    // The activation's derivatives.
   int64_t gradient;  // Only a value that depends on the latent has one. The output's replaces its value.
   // Whether the backward pass first reaches an operand's gradient from here, and so must not add to what it holds. The
   // addend's is written before the others.

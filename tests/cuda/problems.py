@@ -74,14 +74,16 @@ class Problem:
 
     def adam(self, stages, **options):
         schedule = AdamSolver(stages).schedule()
-        return self.solver("adam", table=schedule, max_evaluations=len(schedule) + 1, **options)
+        return self.solver("adam", schedule=schedule, max_evaluations=len(schedule) + 1, **options)
 
     def preconditioner(self):
         return (torch.eye(self.dim) + 0.1 / self.dim) / 2
 
     def quasi_newton(self, budget=100, dense=True, tolerance=1e-6, **options):
-        table = self.preconditioner() if dense else None
-        return self.solver("quasi_newton", table=table, max_evaluations=budget, tolerance=tolerance, **options)
+        matrix = self.preconditioner() if dense else None
+        return self.solver(
+            "quasi_newton", preconditioner=matrix, max_evaluations=budget, tolerance=tolerance, **options
+        )
 
     def measure(self, latents, prior=None, rows=slice(None)):
         return kernels.measure(self.packed, latents.to(self.device), self.observed(rows), prior or Prior())

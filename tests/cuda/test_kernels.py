@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from tests.cuda.problems import Problem, normal
 from tests.projection.test_programs import Case
 from thesis_ext._ops import decode as kernels
-from thesis_ext._ops.decode import Prior
+from thesis_ext._ops.decode import LossKind, Prior
 from thesis_ext._ops.program import Activation, Dense, chain, pack
-from thesis_ext.projection.losses import L1, L2, Huber
+from thesis_ext.projection.losses import make_loss
 from thesis_ext.projection.reference import QuasiNewtonReference, adam_reference
 from thesis_ext.projection.result import Status
 
@@ -54,7 +54,7 @@ def check_the_gradient(problem, prior=None):
     starts = problem.starts.double().requires_grad_()
     values = problem.values(starts) + (0 if prior is None else (prior[0] * (starts - prior[1]).square()).sum(1))
     (expected,) = torch.autograd.grad(values.sqrt().sum(), starts)
-    solver = problem.solver("adam", table=torch.tensor([[1e-7, 0.0, 0.0]]), max_evaluations=2)
+    solver = problem.solver("adam", schedule=torch.tensor([[1e-7, 0.0, 0.0]]), max_evaluations=2)
     if prior is not None:
         solver = solver._replace(prior=Prior(*(tensor.to(problem.device) for tensor in prior)))
     assert_close(problem.measure(problem.starts, solver.prior)[2].cpu(), values.float(), atol=1e-6, rtol=1e-4)
@@ -66,11 +66,11 @@ def test_the_gradient(device, sizes, rows):
     check_the_gradient(Problem(sizes, rows, device))
 
 
-@pytest.mark.parametrize("loss", [L2(), L1(), Huber(0.05)], ids=str)
+@pytest.mark.parametrize("kind", LossKind, ids=lambda kind: kind.name)
 @pytest.mark.parametrize("shared", [False, True])
-def test_each_loss_with_weights_and_a_prior(device, loss, shared):
+def test_each_loss_with_weights_and_a_prior(device, kind, shared):
     problem, rows = Problem((5, 20, 37), 9, device), 1 if shared else 9
-    problem.loss, problem.weights = loss, normal(rows, 37).exp()
+    problem.loss, problem.weights = make_loss(kind, 0.05), normal(rows, 37).exp()
     check_the_gradient(problem, (normal(rows, 5, seed=1).exp(), normal(rows, 5, seed=2)))
 
 

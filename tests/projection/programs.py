@@ -4,9 +4,20 @@ import random
 
 import torch
 
+from thesis_ext._ops.decode import Prior
+from thesis_ext._ops.descent import Descent, Method
 from thesis_ext._ops.program import Activation, Kind, Op
 
 SMOOTH = [kind for kind in Activation if kind != Activation.LEAKY_RELU]
+
+
+def first_gradients(packed, latents, observed):
+    """The objective's gradients, as the solver keeps them from one evaluation in the kernels."""
+    dim = packed.inputs
+    method = Method("quasi_newton", dim, torch.float32, packed.device, max_evaluations=1)
+    descent = Descent(method, latents[:, None], Prior())
+    descent.search(packed, observed)
+    return descent.states[:, 3 + 2 * dim : 3 + 3 * dim]  # See `View` in csrc/core/quasi_newton.h.
 
 
 def random_program(seed, length=6, widest=40, sites=1, across_sites=False):

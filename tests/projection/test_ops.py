@@ -83,7 +83,7 @@ def test_quantised_values_and_gradients_are_close(sizes, rows, scale):
     if (quantized := quantize(mlp)) is None:
         pytest.skip("this CPU multiplies integers no faster than floats")
     observed, starts = Observations(scale * normal(rows, sizes[-1], seed=5)), normal(rows, sizes[0], seed=6)
-    short_step = {"max_evaluations": 2, "table": 0.005 / scale**2 * torch.eye(sizes[0])}
+    short_step = {"max_evaluations": 2, "preconditioner": 0.005 / scale**2 * torch.eye(sizes[0])}
     exact, rough = (descend(each, observed, starts, **short_step) for each in (mlp, quantized))
     values = [kernels.measure(each, starts, observed, Prior())[2] for each in (quantized, mlp)]
     assert_close(*values, atol=0, rtol=1e-3)
@@ -96,7 +96,7 @@ def test_ops_refuse_what_they_cannot_read_safely():
         kernels.decode(mlp, normal(4, 2))
     with pytest.raises(ValueError, match="6 outputs fall into equal groups"):
         kernels.nearest(mlp, normal(4, 3), 4)
-    with pytest.raises(ValueError, match=r"expected table of shape \(3, 3\)"):
-        descend(mlp, Observations(normal(4, 6)), normal(4, 3), max_evaluations=2, table=torch.eye(2))
+    with pytest.raises(ValueError, match=r"expected preconditioner of shape \(3, 3\)"):
+        descend(mlp, Observations(normal(4, 6)), normal(4, 3), max_evaluations=2, preconditioner=torch.eye(2))
     with pytest.raises(ValueError, match=r"expected weights of shape \(4, 6\)"):
         descend(mlp, Observations(normal(4, 6), normal(2, 6)), normal(4, 3), max_evaluations=2)

@@ -5,10 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from tests.projection.decoders import normal
-from tests.projection.programs import random_program
+from tests.projection.programs import first_gradients, random_program
 from thesis_ext._ops import decode as kernels
-from thesis_ext._ops.decode import Observations, Prior
-from thesis_ext._ops.descent import Descent, Method
+from thesis_ext._ops.decode import Observations
 from thesis_ext._ops.program import Kind, Op, pack, quantize
 from thesis_ext.projection.interpreter import converted, interpret
 
@@ -21,16 +20,12 @@ class Case:
         self.targets = normal(rows, self.packed.outputs, seed=3)
 
     def in_kernels(self, packed, rows=slice(None)):
-        """The points, and the gradients that the solver keeps from its one evaluation."""
+        """The points and the gradients."""
         latents, targets, context = (
             None if tensor is None else tensor[rows].to(packed.device)
             for tensor in (self.latents, self.targets, self.context)
         )
-        dim = packed.inputs
-        method = Method("quasi_newton", dim, torch.float32, packed.device, max_evaluations=1)
-        descent = Descent(method, latents[:, None], Prior())
-        descent.search(packed, Observations(targets, context=context))
-        gradients = descent.states[:, 3 + 2 * dim : 3 + 3 * dim]  # See `View` in csrc/core/quasi_newton.h.
+        gradients = first_gradients(packed, latents, Observations(targets, context=context))
         return kernels.decode(packed, latents, context).cpu(), gradients.cpu()
 
     def in_float64(self):
@@ -81,6 +76,7 @@ def test_large_programs_do_not_depend_on_the_batch_or_the_threads(backend, threa
         Op(Kind.PRODUCT, 1, 3, 0),
         Op(Kind.SLICE, 1, 3, 0, source=2, count=2),
         Op(Kind.SPARSE, 1, 3, 0, count=1, weight=torch.ones(1), blocks=torch.tensor([[0], [3]]).int()),
+        Op(Kind.NORM, 1, 3, 0, count=2, weight=torch.ones(3), bias=torch.zeros(3)),
         Op(Kind.DENSE, 2, 3, 0, weight=torch.eye(3), bias=torch.zeros(3)),
     ],
 )

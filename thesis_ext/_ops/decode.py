@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thesis_ext._ops.native import checked
+from thesis_ext._ops.native import pointer
 from thesis_ext._ops.program import Packed
 
 
 class LossKind(IntEnum):
-    """The values are those of `LossKind` in csrc/core/loss.h."""
+    """`LossKind` in csrc/core/loss.h, member for member."""
 
     L2 = 0
     L1 = 1
@@ -41,7 +41,7 @@ class Observations(NamedTuple):
     targets: Tensor  # (rows, cells), NaN where not observed.
     weights: Tensor | None = None  # (rows, cells), or (1, cells) for all rows.
     kind: LossKind = LossKind.L2
-    delta: float = 0.0
+    parameter: float = 0.0  # The loss's.
     operators: Tensor | None = None  # (rows, cells, outputs), or one for all rows. Only the CPU's kernels take these.
     context: Tensor | None = None  # (rows, all that the program reads), or one for all rows.
 
@@ -58,7 +58,7 @@ class Observations(NamedTuple):
         weights, weight_stride = broadcast("weights", self.weights, rows, cells, program.weights)
         return {
             "kind": self.kind,
-            "delta": self.delta,
+            "parameter": self.parameter,
             "cells": cells,
             "targets": broadcast("targets", self.targets, rows, cells, program.weights)[0],
             "weights": weights,
@@ -81,9 +81,7 @@ def broadcast(name: str, tensor: Tensor | None, rows: int, width: int, like: Ten
     if tensor is None:
         return 0, 0
     shared = tensor.shape[0] == 1
-    if checked(name, tensor, (1 if shared else rows, width), like.dtype, like.device) is not tensor:
-        raise ValueError(f"expected {name} to be contiguous")
-    return tensor.data_ptr(), 0 if shared else width
+    return pointer(name, tensor, like, 1 if shared else rows, width), 0 if shared else width
 
 
 def decode(program: Packed, latents: Tensor, context: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
-"""A batch of solver states, and the kernels that move them on. See csrc/core/descent.h."""
+"""A batch of solver states, and the kernels that advance them. See csrc/core/descent.h."""
 
+from enum import IntEnum
 from typing import Any, Literal
 
 import torch
@@ -11,18 +12,27 @@ from thesis_ext._ops.native import address, checked, native
 from thesis_ext._ops.program import Packed
 
 RUNNING = -1  # The status of a job that has not stopped.
-CLOSE_FIT = 0.1  # See csrc/core/quasi_newton.h.
-NO_PAUSE = 2**31 - 1
-_BEGIN, _STEP, _KEEP_BEST, _RECHECK, _RESUME = range(5)  # The values of `Phase` in csrc/core/descent.h.
+CLOSE_FIT = 0.1  # See `close_fit` in csrc/core/quasi_newton.h.
+NO_PAUSE = 2**31 - 1  # An `until` that lets every job run to its end.
 _FLOAT32_PRECISION = torch.finfo(torch.float32).eps
 QUANTIZED_PRECISION = 1e-5  # The error of a row's value in 16 bits, over its sensitivity.
+
+
+class Phase(IntEnum):
+    """`Phase` in csrc/core/descent.h, member for member."""
+
+    BEGIN = 0
+    STEP = 1
+    KEEP_BEST = 2
+    RECHECK = 3
+    RESUME = 4
 
 
 class Method:
     """A solver with its settings, as csrc/core/adam.h or quasi_newton.h reads them.
 
-    `table` is Adam's schedule, (max_evaluations − 1, 3), or the quasi-Newton preconditioner, (dim, dim) or None.
-    `bounds` is (2, dim). The solver steps on `device` if the kernels can run there, and otherwise on the CPU.
+    Adam's `schedule` is (max_evaluations − 1, 3), L-BFGS's optional `preconditioner` (dim, dim), and `bounds` (2, dim).
+    The solver steps on `device` if the kernels can run there, and otherwise on the CPU.
     """
 
     def __init__(
@@ -33,7 +43,8 @@ class Method:
         device: torch.device,
         *,
         max_evaluations: int,
-        table: Tensor | None = None,
+        schedule: Tensor | None = None,
+        preconditioner: Tensor | None = None,
         tolerance: float = 0.0,
         close_fit: float = CLOSE_FIT,
         bounds: Tensor | None = None,
@@ -42,14 +53,15 @@ class Method:
         self.name, self.dim, self.dtype, self.max_evaluations = name, dim, dtype, max_evaluations
         self.on_gpu = cuda.usable(device)
         self.device = device if self.on_gpu else torch.device("cpu")
-        self.table = self._own("table", table, (max_evaluations - 1, 3) if name == "adam" else (dim, dim))
+        self.schedule = self._own("schedule", schedule, (max_evaluations - 1, 3))
+        self.preconditioner = self._own("preconditioner", preconditioner, (dim, dim))
         self.bounds = self._own("bounds", bounds, (2, dim))
         self.fields: dict[str, Any] = {"dim": dim, "bounds": address(self.bounds), "non_negative": non_negative}
         if name == "adam":
-            self.fields |= {"steps": max_evaluations - 1, "schedule": address(self.table)}
+            self.fields |= {"steps": max_evaluations - 1, "schedule": address(self.schedule)}
         else:
             self.fields |= {"max_evaluations": max_evaluations, "tolerance": tolerance, "close_fit": close_fit}
-            self.fields |= {"precision": torch.finfo(dtype).eps, "preconditioner": address(self.table)}
+            self.fields |= {"precision": torch.finfo(dtype).eps, "preconditioner": address(self.preconditioner)}
         suffix = f"{name}_{str(dtype).removeprefix('torch.')}"
         self.phase_kernel, self.search_kernel = f"phase_{suffix}", f"search_{name}"
         self.state_size: int = getattr(native, f"state_size_{suffix}")(self.fields)
@@ -101,7 +113,7 @@ class Descent:
             "evaluations": self.evaluations.data_ptr(),
             "statuses": self.statuses.data_ptr(),
         }
-        self._run(_BEGIN, rows * count)
+        self._run(Phase.BEGIN, rows * count)
 
     def search(self, program: Packed, observed: Observations, until: int = NO_PAUSE) -> None:
         """Run every job on a fused decoder until it stops, or pauses at `until` evaluations."""
@@ -133,27 +145,27 @@ class Descent:
             "gradients": checked("gradients", gradients, (count, self.method.dim), like.dtype, like.device),
         }
         self._fields.update({name: tensor.data_ptr() for name, tensor in arrays.items()}, until=until)
-        return self._run(_STEP, count)
+        return self._run(Phase.STEP, count)
 
     def keep_best(self) -> None:
         """End all jobs but each row's best, which goes on if it has only paused, and report it."""
         self._fields["running"] = self.rows
-        self.may_have_failed = self._run(_KEEP_BEST, self.rows) != 0
+        self.may_have_failed = self._run(Phase.KEEP_BEST, self.rows) != 0
 
     def recheck(self, objectives: Tensor) -> bool:
         """Restart the rows whose true `objectives` are not what their jobs saw. Returns whether there may be any."""
         objectives = checked("objectives", objectives, (self.rows,), self.states.dtype, self.states.device)
         self._fields["objectives"] = objectives.data_ptr()
-        changed = self._run(_RECHECK, self.rows)
+        changed = self._run(Phase.RECHECK, self.rows)
         self._fields["running"] = self.rows if changed is None else changed
         return changed != 0
 
     def resume(self) -> None:
-        """Set every job that has not lost running again from its answer, on a function that is nearly the same."""
-        self._run(_RESUME, self.rows * self.starts)
+        """Restart each job that `keep_best` has not ended from its answer, with its curvature pairs."""
+        self._run(Phase.RESUME, self.rows * self.starts)
 
-    def _run(self, phase: int, count: int) -> int | None:
-        """How many items need attention; None on a GPU, where asking would make the host wait."""
+    def _run(self, phase: Phase, count: int) -> int | None:
+        """How many items `PhaseParams::run` flagged; None on a GPU, where asking would make the host wait."""
         fields = self._fields
         fields["phase"], fields["count"] = phase, count
         if self.method.on_gpu:

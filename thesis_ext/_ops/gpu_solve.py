@@ -10,15 +10,8 @@ from torch import Tensor
 
 from thesis_ext._ops.decode import Observations, Prior, broadcast
 from thesis_ext._ops.descent import QUANTIZED_PRECISION, Method
-from thesis_ext._ops.native import address, checked
+from thesis_ext._ops.native import address, checked, pointer
 from thesis_ext._ops.program import Packed
-
-
-def _pointer(name: str, tensor: Tensor | None, like: Tensor, *shape: int) -> int:
-    """The address of an optional, contiguous tensor of `like`'s dtype and device, and by default of its shape."""
-    if tensor is not None and checked(name, tensor, shape or like.shape, like.dtype, like.device) is not tensor:
-        raise ValueError(f"expected {name} to be contiguous")
-    return address(tensor)
 
 
 class Anchors(NamedTuple):
@@ -56,15 +49,15 @@ def choose_starts(
         count = 0 if latents is None else len(latents) // groups * groups
         fields |= {
             name: program(scores, inputs, count),
-            f"{name}_anchors": _pointer("anchors", latents, like, count, dim),
+            f"{name}_anchors": pointer("anchors", latents, like, count, dim),
         }
     for name, vector in zip(("lowest", "highest"), limits or (None, None), strict=True):
-        fields[name] = _pointer("limits", vector, like, cells)
-    fields["centre"] = _pointer("centre", weighted and weighted.centre, like, cells)
+        fields[name] = pointer("limits", vector, like, cells)
+    fields["centre"] = pointer("centre", weighted and weighted.centre, like, cells)
     if weighted is not None and not fields["centre"]:
         raise ValueError("expected the weighted search to have a centre")
     fields["weights"], fields["weight_stride"] = broadcast("weights", weights, rows, cells, like)
-    fields |= {"targets": _pointer("targets", targets, like, rows, cells), "guess": program(guess, cells, dim)}
+    fields |= {"targets": pointer("targets", targets, like, rows, cells), "guess": program(guess, cells, dim)}
     needed.scores.launch("choose_starts", fields)
     return starts
 
@@ -88,8 +81,8 @@ class PriorRule(NamedTuple):
             "chosen": chosen.data_ptr(),
             "centres": centres,
             "centre_stride": centre_stride,
-            "spread": _pointer("spread", self.spread, chosen, dim),
-            "samples": _pointer("samples", self.samples, chosen, len(self.samples), dim),
+            "spread": pointer("spread", self.spread, chosen, dim),
+            "samples": pointer("samples", self.samples, chosen, len(self.samples), dim),
             "sample_count": len(self.samples),
         }
 
@@ -153,6 +146,6 @@ def solve(
         "approximate_precision": QUANTIZED_PRECISION,
     }
     for name, tensor in zip(("latents", "evaluations", "statuses"), known or (None,) * 3, strict=True):
-        fields[f"known_{name}"] = _pointer(name, tensor, getattr(answers, name))
+        fields[f"known_{name}"] = pointer(name, tensor, getattr(answers, name))
     program.launch(f"solve_{method.name}", fields)
     return answers

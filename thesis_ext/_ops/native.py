@@ -56,6 +56,15 @@ def checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtyp
     return tensor.contiguous()
 
 
+def pointer(name: str, tensor: Tensor | None, like: Tensor, *shape: int) -> int:
+    """The address of an optional, contiguous tensor of `like`'s dtype and device, and by default of its shape."""
+    if tensor is None:
+        return 0
+    if checked(name, tensor, shape or like.shape, like.dtype, like.device) is not tensor:
+        raise ValueError(f"expected {name} to be contiguous")
+    return tensor.data_ptr()
+
+
 def same_contents(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors hold the same numbers. On the CPU this runs at memory speed, and NaN equals NaN."""
     if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:

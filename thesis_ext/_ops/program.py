@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ Kernel = Literal["search", "decode", "nearest"]
 
 
 class Activation(IntEnum):
-    """The values are those of `Activation` in csrc/core/activations.h."""
+    """`Activation` in csrc/core/activations.h, member for member."""
 
     IDENTITY = 0
     LEAKY_RELU = 1
@@ -32,7 +32,7 @@ class Activation(IntEnum):
 
 
 class Kind(IntEnum):
-    """The values are those of `OpKind` in csrc/core/program.h."""
+    """`OpKind` in csrc/core/program.h, member for member. That header says what each computes."""
 
     LATENT = 0
     CONTEXT = 1
@@ -60,10 +60,10 @@ class Op(NamedTuple):
     blocks: Tensor | None = None  # (2, entries) of int32: each term's target and source, for SPARSE.
     activation: Activation = Activation.IDENTITY
     parameter: float = 0.0  # LeakyReLU's negative slope (0 gives ReLU), ELU's alpha or softplus's beta.
-    source: int = 0
-    target: int = 0
-    count: int = 0  # type: ignore[assignment]
-    epsilon: float = 0.0
+    source: int = 0  # Where a SLICE or a CONTEXT begins to read.
+    target: int = 0  # Where a SLICE begins to write.
+    count: int = 0  # type: ignore[assignment]  # The channels of a SLICE, of a SPARSE's block or of a NORM's group.
+    epsilon: float = 0.0  # A NORM's.
 
     @property
     def cells(self) -> int:
@@ -143,10 +143,11 @@ class Packed:
         self.fields = {"ops": ops, "backward": backward, "packed": 0, "quantized": 0}
 
     def holding(self, weights: Tensor, quantized: Tensor | None = None) -> "Packed":
-        twin = object.__new__(Packed)
+        """A copy of this layout that reads these buffers."""
+        copy = object.__new__(Packed)
         fields = {**self.fields, "packed": weights.data_ptr(), "quantized": address(quantized)}
-        vars(twin).update(vars(self), weights=weights, quantized=quantized, fields=fields)
-        return twin
+        vars(copy).update(vars(self), weights=weights, quantized=quantized, fields=fields)
+        return copy
 
     def launch(self, kernel: str, fields: dict[str, Any]) -> None:
         """`fields` must hold this program's."""
@@ -163,7 +164,7 @@ class Packed:
 
 
 def _check(program: Program) -> None:
-    """The kernels trust all of this."""
+    """The kernels check no bounds, so every operation must stay within its operands' buffers."""
     for index, op in enumerate(program):
         if not op.is_within_limits():
             raise ValueError(f"expected widths from 1 to {MAX_WIDTH}, got {op.sites} sites of {op.width}")
@@ -176,25 +177,33 @@ def _check(program: Program) -> None:
 
 
 def _fits(op: Op, program: Program) -> bool:
-    def is_alike(operand: int) -> bool:
+    def broadcasts(operand: int) -> bool:
         return operand >= 0 and program[operand].width == op.width and program[operand].sites in (1, op.sites)
 
-    given = program[op.input]
-    if (op.addend >= 0 and not is_alike(op.addend)) or (op.input < 0) != (op.kind < Kind.DENSE) or op.source < 0:
+    input, is_leaf = program[op.input], op.kind in (Kind.LATENT, Kind.CONTEXT, Kind.CONSTANT)
+    if (op.addend >= 0 and not broadcasts(op.addend)) or (op.input < 0) != is_leaf or op.source < 0:
         return False
-    if op.kind == Kind.DENSE:
-        return given.sites == op.sites
-    if op.kind == Kind.SLICE:
-        inside = op.source + op.count <= given.width and 0 <= op.target <= op.target + op.count <= op.width
-        return inside and given.sites in (1, op.sites)
-    if op.kind == Kind.SPARSE:
-        if op.blocks is None or op.count < 1 or op.width % op.count or given.width % op.count:
-            return False
-        limits = torch.tensor([[op.cells], [given.cells]], device="cpu") // op.count
-        return op.addend < 0 and not op.activation and bool(((op.blocks >= 0) & (op.blocks < limits)).all())
-    if op.kind == Kind.NORM and op.count and (op.count < 0 or op.width % op.count or given.sites != op.sites):
-        return False
-    return op.input < 0 or (is_alike(op.input) and (op.kind != Kind.PRODUCT or is_alike(op.factor)))
+    match op.kind:
+        case Kind.LATENT | Kind.CONTEXT | Kind.CONSTANT:
+            return True
+        case Kind.DENSE:
+            return input.sites == op.sites
+        case Kind.SPARSE:
+            if op.blocks is None or op.count < 1 or op.width % op.count or input.width % op.count:
+                return False
+            limits = torch.tensor([[op.cells], [input.cells]], device="cpu") // op.count
+            return op.addend < 0 and not op.activation and bool(((op.blocks >= 0) & (op.blocks < limits)).all())
+        case Kind.SLICE:
+            inside = op.source + op.count <= input.width and 0 <= op.target <= op.target + op.count <= op.width
+            return inside and input.sites in (1, op.sites)
+        case Kind.SCALE | Kind.SOFTMAX:
+            return broadcasts(op.input)
+        case Kind.PRODUCT:
+            return broadcasts(op.input) and broadcasts(op.factor)
+        case Kind.NORM:
+            has_whole_groups = op.count > 0 and not op.width % op.count and input.sites == op.sites
+            return broadcasts(op.input) and (not op.count or has_whole_groups)
+    assert_never(op.kind)
 
 
 def obstacle(kernel: Kernel, program: Program, at_any_speed: bool = False) -> str | None:
@@ -217,10 +226,10 @@ def obstacle(kernel: Kernel, program: Program, at_any_speed: bool = False) -> st
 
 def _work(program: Program, packed: Packed) -> Work:
     index, module = cuda.runtime.index(packed.device), packed.module
-    halves = module.half_weight_count(packed.fields) if module.quantized_program_size(packed.fields, index) else 0
+    half_weights = module.half_weight_count(packed.fields) if module.quantized_program_size(packed.fields, index) else 0
     weights = sum(op.width * program[op.input].width for op in program if op.kind == Kind.DENSE)
-    rows = module.search_tile_rows(packed.fields, halves > 0, index)
-    return Work(len(program), program[-1].sites, sum(op.width for op in program), weights, halves, rows)
+    rows = module.search_tile_rows(packed.fields, half_weights > 0, index)
+    return Work(len(program), program[-1].sites, sum(op.width for op in program), weights, half_weights, rows)
 
 
 def pack(program: Program, backward: bool = True) -> Packed:
@@ -234,18 +243,24 @@ def pack(program: Program, backward: bool = True) -> Packed:
 
 
 def _arrays(op: Op, program: Program, device: torch.device) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """An operation's weight, bias and blocks, checked against the shapes that the kernels read."""
+
     def read(name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return checked(f"a {name}", getattr(op, name), shape, dtype, device)
 
-    if op.kind == Kind.CONSTANT:
-        return read("weight", op.sites, op.width), None, None
-    if op.kind == Kind.DENSE:
-        return read("weight", op.width, program[op.input].width), read("bias", op.width), None
-    if op.blocks is not None:
-        return read("weight", op.blocks.shape[1]), None, read("blocks", 2, op.blocks.shape[1], dtype=torch.int32)
-    if op.kind in (Kind.SCALE, Kind.NORM):
-        return read("weight", op.width), read("bias", op.width), None
-    return None, None, None
+    match op.kind:
+        case Kind.CONSTANT:
+            return read("weight", op.sites, op.width), None, None
+        case Kind.DENSE:
+            return read("weight", op.width, program[op.input].width), read("bias", op.width), None
+        case Kind.SPARSE:
+            assert op.blocks is not None
+            return read("weight", op.blocks.shape[1]), None, read("blocks", 2, op.blocks.shape[1], dtype=torch.int32)
+        case Kind.SCALE | Kind.NORM:
+            return read("weight", op.width), read("bias", op.width), None
+        case Kind.LATENT | Kind.CONTEXT | Kind.SLICE | Kind.PRODUCT | Kind.SOFTMAX:
+            return None, None, None
+    assert_never(op.kind)
 
 
 def quantize(packed: Packed) -> Packed | None:

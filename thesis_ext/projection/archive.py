@@ -1,17 +1,22 @@
-"""A fused, frozen layer as bytes: its plain weights and its options. Packed weights depend on the machine."""
+"""A fused, frozen layer as bytes: its plain weights and its options. Packed weights would depend on the machine.
+
+Fields and enum members are stored by name, so adding or reordering them does not change an exported program's meaning.
+"""
 
 import io
 import json
 from dataclasses import asdict
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from thesis_ext._ops.program import Activation, Kind, Op
+from thesis_ext._ops.decode import LossKind
+from thesis_ext._ops.program import Activation, Kind, Op, Program
 from thesis_ext.projection.layer import ManifoldProjection
-from thesis_ext.projection.losses import NAMED, Huber
+from thesis_ext.projection.losses import CellLoss, make_loss
 from thesis_ext.projection.options import nested
 from thesis_ext.projection.plan import Planner
 from thesis_ext.projection.solvers import AdamSolver, QuasiNewtonSolver
@@ -22,7 +27,7 @@ def pack_archive(planner: Planner, gradient: str) -> Tensor:
     """A fused layer as the bytes of an .npz file."""
     snapshot, settings = planner.snapshot, planner.settings
     lowered, loss = planner.fusion.lowered, snapshot.inspection.problem.loss
-    assert lowered is not None
+    assert lowered is not None and isinstance(loss, CellLoss)
     tensors = {} if snapshot.anchors is None else {"anchors": snapshot.anchors}
 
     def stored(value: object) -> object:
@@ -30,14 +35,18 @@ def pack_archive(planner: Planner, gradient: str) -> Tensor:
         if isinstance(value, Tensor):
             tensors[name := str(len(tensors))] = value
             return name
-        return value
+        return value.name if isinstance(value, Enum) else value
+
+    def describe(program: Program) -> list[dict[str, object]]:
+        return [{field: stored(value) for field, value in op._asdict().items()} for op in program]
 
     description = {
-        "decoder": [list(map(stored, op)) for op in lowered.decoder],
-        "operator": [list(map(stored, op)) for op in lowered.operator or ()],
+        "decoder": describe(lowered.decoder),
+        "operator": describe(lowered.operator or ()),
         "prediction_shape": snapshot.inspection.prediction_shape,
         "point_shape": snapshot.inspection.point_shape,
-        "loss": next((name for name, named in NAMED.items() if named == loss), getattr(loss, "delta", None)),
+        "loss": loss.kind.name,
+        "loss_parameter": loss.parameter,
         "gradient": gradient,
         **settings._asdict(),
         "solver": asdict(settings.solver),
@@ -48,16 +57,19 @@ def pack_archive(planner: Planner, gradient: str) -> Tensor:
 
 
 def unpack_archive(archive: Tensor) -> ManifoldProjection:
+    """A layer with the same options, whose decoder replays the stored program."""
     arrays = dict(np.load(io.BytesIO(archive.cpu().numpy().tobytes()), allow_pickle=False))
     found = json.loads(arrays.pop("description").item())
     tensors = {name: torch.from_numpy(array).to(archive.device) for name, array in arrays.items()}
     like = torch.empty(0, dtype=torch.float32, device=archive.device)
 
-    def replay(rows: list[list[Any]], shape: list[int]) -> Replay:
-        ops = [Op._make(tensors[field] if isinstance(field, str) else field for field in row) for row in rows]
-        return Replay(
-            [op._replace(kind=Kind(op.kind), activation=Activation(op.activation)) for op in ops], shape, like
-        )
+    def restore(op: dict[str, Any]) -> Op:
+        op |= {"kind": Kind[op["kind"]], "activation": Activation[op["activation"]]}
+        op |= {field: tensors[name] for field, name in op.items() if isinstance(name, str)}
+        return Op(**op)
+
+    def replay(ops: list[dict[str, Any]], shape: list[int]) -> Replay:
+        return Replay(list(map(restore, ops)), shape, like)
 
     operator = replay(found["operator"], found["prediction_shape"]) if found["operator"] else None
     shape, solver = found["latent_shape"], found["solver"]
@@ -65,7 +77,7 @@ def unpack_archive(archive: Tensor) -> ManifoldProjection:
     return ManifoldProjection(
         replay(found["decoder"], found["point_shape"]),
         shape,
-        loss=found["loss"] if isinstance(found["loss"], str) else Huber(found["loss"]),
+        loss=make_loss(LossKind[found["loss"]], found["loss_parameter"]),
         operator=operator,
         solver=AdamSolver(**solver) if "stages" in solver else QuasiNewtonSolver(**solver),
         anchors=tensors.get("anchors"),

@@ -1,11 +1,11 @@
-"""The losses of one cell, as functions of its residual. Their twins for the kernels are in csrc/core/loss.h."""
+"""The losses that the kernels can run, as functions of one cell's residual. csrc/core/loss.h has the same in C++."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,21 +14,27 @@ from thesis_ext._ops.decode import LossKind
 
 
 class CellLoss(ABC):
+    """Each subclass is a frozen dataclass with at most one field. docs/contributing.md says how to add one."""
+
     kind: ClassVar[LossKind]
 
     @property
     def parameter(self) -> float:
-        """The kernels' `delta`."""
-        return 0.0
+        """The field, for the kernels; 0 if there is none."""
+        (parameter,) = vars(self).values() or (0.0,)
+        return float(parameter)
 
     @abstractmethod
-    def value(self, residual: Tensor) -> Tensor: ...
+    def value(self, residual: Tensor) -> Tensor:
+        """The loss of each cell. It is never negative, and is zero where the residual is."""
 
     @abstractmethod
-    def slope(self, residual: Tensor) -> Tensor: ...
+    def slope(self, residual: Tensor) -> Tensor:
+        """The first derivative."""
 
     @abstractmethod
-    def curvature(self, residual: Tensor) -> Tensor: ...
+    def curvature(self, residual: Tensor) -> Tensor:
+        """The second derivative."""
 
 
 @dataclass(frozen=True)
@@ -73,13 +79,9 @@ class Huber(CellLoss):
         if isinstance(self.delta, bool) or not isinstance(self.delta, Real) or not 0 < self.delta < math.inf:
             raise ValueError(f"expected Huber's delta to be a finite number above 0, got {self.delta!r}")
 
-    @property
-    def parameter(self) -> float:
-        return float(self.delta)
-
     def value(self, residual: Tensor) -> Tensor:
-        inner = residual.clamp(-self.delta, self.delta)
-        return inner * (2 * residual - inner)
+        clamped = residual.clamp(-self.delta, self.delta)
+        return clamped * (2 * residual - clamped)
 
     def slope(self, residual: Tensor) -> Tensor:
         return 2 * residual.clamp(-self.delta, self.delta)
@@ -89,12 +91,25 @@ class Huber(CellLoss):
 
 
 Loss = CellLoss | Callable[[Tensor, Tensor], Tensor]
-NAMED: dict[str, CellLoss] = {"l2": L2(), "l1": L1()}
+_NAMED: dict[str, CellLoss] = {"l2": L2(), "l1": L1()}
+_CLASSES: dict[LossKind, Any] = {loss.kind: loss for loss in CellLoss.__subclasses__()}
+
+
+def make_loss(kind: LossKind, parameter: float) -> CellLoss:
+    """The loss that has this `kind` and `parameter`."""
+    loss = _CLASSES[kind]
+    return loss(parameter) if fields(loss) else loss()
 
 
 def resolve_loss(loss: object) -> Loss:
-    if isinstance(loss, str) and loss.lower() in NAMED:
-        return NAMED[loss.lower()]
+    """What the layer's `loss` option stands for."""
+    if isinstance(loss, str) and loss.lower() in _NAMED:
+        return _NAMED[loss.lower()]
+    if isinstance(loss, CellLoss) and type(loss) not in _CLASSES.values():
+        raise TypeError(
+            f"expected one of the package's own losses, got the subclass {type(loss).__name__}, whose methods the "
+            "kernels would not run; pass a function of (prediction, x) instead"
+        )
     if isinstance(loss, CellLoss) or (callable(loss) and not isinstance(loss, type)):
         return loss
     raise ValueError(f"expected loss to be 'l2', 'l1', Huber(delta) or a function of (prediction, x), got {loss!r}")

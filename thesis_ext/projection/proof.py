@@ -1,4 +1,4 @@
-"""The check that the projection's CUDA kernels must pass on each GPU before they are used there.
+"""The check that the projection's CUDA kernels must pass on each GPU before they are used there: a self-test.
 
 Each case runs through the layer on the GPU, and in plain PyTorch in float64 on the CPU. To cover another kind of
 decoder or search, add a line to `CASES`.
@@ -76,7 +76,7 @@ def prove(device: torch.device) -> Iterator[Comparison]:
 
 
 def _compare_programs(device: torch.device) -> Iterator[Comparison]:
-    """A program of many sites with every kind of operation. The layer would hide a fault in fp16 behind its finish."""
+    """A program with each operation that a GPU runs. Through the layer, float32's finish would hide a fault in fp16."""
     generator, sites, width = torch.Generator().manual_seed(0), 50, 64
 
     def normal(*shape: int) -> Tensor:
@@ -106,8 +106,8 @@ def _compare_programs(device: torch.device) -> Iterator[Comparison]:
     starts, context, x = (tensor.detach().to(device, torch.float32) for tensor in (latents, context, x))
     exact, where = pack(converted(program, device, torch.float32)), (3, torch.float32, device)
     # Without its second moment, and at this rate, Adam's one step is the gradient.
-    table = torch.tensor([[1e-7, 0.0, 0.0]])
-    adam = Method("adam", *where, max_evaluations=2, table=table, non_negative=False)
+    schedule = torch.tensor([[1e-7, 0.0, 0.0]])
+    adam = Method("adam", *where, max_evaluations=2, schedule=schedule, non_negative=False)
     for packed, name, tolerance in ((exact, "float32", 1e-4), (quantize(exact) or exact, "fp16", 4e-3)):
         stepped, evaluated = (
             Descent(method, starts[:, None], Prior())

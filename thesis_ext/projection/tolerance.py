@@ -34,7 +34,7 @@ def choose_method(
     where = space.dim, space.dtype, space.device
     make = partial(Method, bounds=space.bounds, non_negative=known_loss)
     if isinstance(solver, AdamSolver):
-        return make("adam", *where, max_evaluations=solver.steps + 1, table=solver.schedule())
+        return make("adam", *where, max_evaluations=solver.steps + 1, schedule=solver.schedule())
     table, (budget, tolerance) = None, solver.limits(outputs, space.dtype)
     close_fit = CLOSE_FIT
     if survey and space.dim <= MOST_PRECONDITIONED:
@@ -48,4 +48,6 @@ def choose_method(
         tolerance = min(tolerance, _ROUGH_TOLERANCE if survey else _BLIND_TOLERANCE)
     if solver.tol is None and request.uneven:
         tolerance = min(tolerance, _TIGHTEST)
-    return make("quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, close_fit=close_fit, table=table)
+    return make(
+        "quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, close_fit=close_fit, preconditioner=table
+    )
