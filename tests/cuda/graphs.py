@@ -1,6 +1,8 @@
 """Capturing a function in a CUDA graph; and for the shim, doing the same on the CPU."""
 
-from contextlib import contextmanager
+import gc
+import weakref
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import torch
@@ -36,6 +38,29 @@ def capture(function, device, inputs):
     return result, replay
 
 
+@contextmanager
+def cuda_api_on_the_shim():
+    """`.cuda()` leaves things on the CPU, where the shim runs them, and `torch.cuda.graph` records them there."""
+    with (
+        mock.patch.object(torch.Tensor, "cuda", lambda tensor, device=None: tensor),
+        mock.patch.multiple(torch.cuda, CUDAGraph=_Recorder, graph=_Recorder.capturing),
+    ):
+        yield
+
+
+def _storages_at(addresses):
+    """Weak references to the live storages that hold any of these addresses."""
+    found = []
+    for tensor in gc.get_objects():
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            with suppress(RuntimeError):  # It has no memory of its own.
+                storage = tensor.untyped_storage()
+                first, size = storage.data_ptr(), storage.nbytes()
+                if first and any(first <= address < first + size for address in addresses):
+                    found.append(weakref.ref(storage))
+    return found
+
+
 def _tensors(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
@@ -52,13 +77,15 @@ def _copies_from_host(function, args, place):
 class _Recorder(TorchDispatchMode):
     """As in a CUDA graph, a replay runs the same ops and launches on the same memory, and no Python between them.
 
-    Every tensor counts as the device's, other than those that the capture makes with device="cpu" spelled out.
+    Every tensor counts as the device's, other than those that the capture makes with device="cpu" spelled out. A graph
+    does not keep alive the older memory that its launches read, so a replay fails if any has been freed.
     """
 
     def __init__(self):
         super().__init__()
         self.steps, self.on_host, self.inside_op = [], set(), False
         self.pool = []  # Launches hold bare pointers, so whatever the capture allocates must stay.
+        self.read = []
 
     def refuse(self, name, *values):
         if _storages(*values) - self.on_host:
@@ -105,8 +132,11 @@ class _Recorder(TorchDispatchMode):
         flagged = mock.patch.object(cuda.runtime, "capturing", True)
         with mock.patch.object(cuda, "launch", recorded_launch), flagged, self, Reads():
             yield
+        fields = [args[2] for op, args, _, _ in self.steps if op is launch]
+        self.read = _storages_at({leaf for leaf in tree_leaves(fields) if type(leaf) is int and leaf > 2**16})
 
     def replay(self):
+        assert all(storage() is not None for storage in self.read), "a graph reads memory that has been freed"
         with torch.no_grad():
             for op, args, kwargs, outputs in self.steps:
                 for kept, new in zip(outputs, _tensors(op(*args, **kwargs)), strict=False):

@@ -4,7 +4,7 @@ import copy
 import gc
 import math
 import warnings
-import weakref
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -179,23 +179,31 @@ def test_a_frozen_layer_is_captured_without_a_warm_up(device, options, more):
     assert_close(result, layer.solve(x, **arguments), atol=0, rtol=0, equal_nan=True)
 
 
+@torch.no_grad()  # A result with a graph for autograd would itself keep the plan alive.
 def test_a_replayed_graph_projects_onto_the_current_weights(device):
     decoder = nn.Sequential(nn.Linear(3, 20), nn.BatchNorm1d(20), nn.Tanh(), nn.Linear(20, 15)).eval()
     x = near(decoder, 5, 3)[0].to(device)
     layer = tx.ManifoldProjection(decoder).to(device)
     before = layer.solve(x).distance
     result, replay = capture(lambda: layer.solve(x), device, [x, *layer.state_dict().values()])
-    captured = weakref.ref(layer._planner)
     decoder[3].weight.data.mul_(0.9)
     decoder[1].running_mean.add_(0.2)
     expected = layer.solve(x)  # This replaces the plan, whose anchors and preconditioner the graph still reads.
+    gc.collect()
     replay()
     assert not torch.allclose(expected.distance, before, rtol=1e-2)
     assert_close(result.distance, expected.distance, atol=0, rtol=1e-4)
     assert_close(result.points, decoder(result.latents))
-    del replay
-    gc.collect()
-    assert captured() is not None
+
+
+def test_a_replayed_graph_reads_the_current_operator(device):
+    layer, x = tx.ManifoldProjection(mlp(2, 9, 8), operator=normal(6, 8)).to(device), normal(3, 6).to(device) / 5
+    before = layer.solve(x).distance
+    result, replay = capture(lambda: layer.solve(x), device, [x, layer.operator])
+    layer.operator.data.mul_(1.3)
+    replay()
+    assert not torch.allclose(result.distance, before, rtol=1e-2)
+    assert_close(result.distance, layer.solve(x).distance, atol=0, rtol=1e-3)
 
 
 @pytest.mark.parametrize("case", ["cold", "other options", "warmed with init", "autograd"])
@@ -248,13 +256,12 @@ def test_a_graph_outlives_the_reloading_of_its_frozen_layer(device):
     decoder = mlp(3, 20, 15)
     x, frozen = near(decoder, 5, 3)[0].to(device), tx.ManifoldProjection(decoder).to(device).freeze()
     expected, (result, replay) = frozen(x), capture(lambda: frozen(x), device, [x])
-    captured = weakref.ref(frozen._ready[0])
     with mock.patch.object(cuda.runtime, "finish_all", side_effect=cuda.runtime.finish_all) as finish_all:
         frozen.load_state_dict(frozen.state_dict())
     gc.collect()
-    assert finish_all.call_count == 1 and captured() is not None
+    assert finish_all.call_count == 1
     replay()
-    assert torch.equal(result, expected) and not copy.deepcopy(frozen)._captured
+    assert torch.equal(result, expected) and torch.equal(copy.deepcopy(frozen)(x), expected)
 
 
 def test_the_stand_in_for_a_graph_refuses_reads_by_the_host(shim):
@@ -263,6 +270,15 @@ def test_the_stand_in_for_a_graph_refuses_reads_by_the_host(shim):
     for read in (lambda: bool(x.sum()), lambda: (x + 1).tolist(), lambda: x[x > 0], constant.item, *copies):
         with pytest.raises(RuntimeError, match="not permitted while capturing"):
             capture(read, x.device, [x])
+
+
+def test_the_stand_in_for_a_graph_notices_freed_memory(shim):
+    frozen, x = tx.ManifoldProjection(mlp(2, 5)).freeze(), normal(3, 5)
+    _, replay = capture(partial(frozen, x), x.device, [x])
+    del frozen
+    gc.collect()
+    with pytest.raises(AssertionError, match="has been freed"):
+        replay()
 
 
 def test_a_side_stream(gpu):

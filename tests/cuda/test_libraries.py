@@ -112,17 +112,32 @@ def dcgan(width):
     return decoder.eval()
 
 
+def solve_and_count_convolutions(layer, x):
+    names = []
+
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.append(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
+    with Ops():
+        return layer.solve(x), names.count("convolution")
+
+
 def test_a_dcgan_has_all_its_digits_and_one_plan_under_torchs_defaults(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     decoder = dcgan(32 if device.type == "cuda" else 4)
     exact = copy.deepcopy(decoder).double()
     x, latents = (tensor.to(device) for tensor in near(decoder, 16, 8, noise=0.01))
     layer = tx.ManifoldProjection(decoder, anchors=latents + 0.1).to(device)
-    result, planner = layer.solve(x), layer._planner
+    result = layer.solve(x)
     expected = exact(result.latents.detach().cpu().double())
     assert result.converged.all()
     assert_close(result.points.cpu().double(), expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
-    assert all(torch.equal(layer(x), result.points) for _ in range(3)) and layer._planner is planner
+    repeats = [solve_and_count_convolutions(layer, x) for _ in range(3)]
+    layer.seed += 1  # This calls for a new plan, which decodes the anchors again.
+    with_set_up = solve_and_count_convolutions(layer, x)[1]
+    assert all(torch.equal(again.points, result.points) and count < with_set_up for again, count in repeats)
 
 
 @pytest.mark.parametrize("frozen", [False, True])

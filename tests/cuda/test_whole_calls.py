@@ -170,11 +170,12 @@ def test_whole_rows_take_the_folded_search_among_rows_that_cannot(device):
     x = gappy(near(decoder, 7, 8)[0]).to(device)
     layer = tx.ManifoldProjection(decoder).to(device)
     mixed, whole = layer.solve(x), layer.solve(x[[0, 6]])
-    assert all(plan.folded for plan in layer._planner._plans.values())
     assert_close([tensor[[0, 6]] for tensor in mixed[:6]], list(whole[:6]), atol=0, rtol=0)
     with mock.patch("thesis_ext.projection.plan.fold", lambda lowered: None):
         unfolded = tx.ManifoldProjection(decoder).solve(x)
     assert_close([t[1:6] for t in mixed[:6]], [t[1:6] for t in unfolded[:6]], atol=0, rtol=0, equal_nan=True)
+    assert not torch.equal(whole.latents, unfolded.latents[[0, 6]])  # The folded search rounds differently.
+    assert_close(whole.distance, unfolded.distance[[0, 6]], atol=0, rtol=1e-3)
 
 
 def test_rows_that_need_no_masked_search_and_no_prior_pay_for_neither(shim):

@@ -233,7 +233,9 @@ def test_batch_norm_behind_a_closure_is_refused_untouched():
     assert not norm.running_mean.any()
 
 
-def test_a_decoder_that_squeezes_its_input():
+@pytest.mark.parametrize("chosen", ["fused", "autograd"])
+def test_a_decoder_that_squeezes_its_input(chosen):
     decoder = Written(lambda m, t: m.out(m.first(t.squeeze()).sin()).flatten(1))
     x, _ = near(decoder, 9, 3, noise=0)
-    assert tx.ManifoldProjection(decoder).solve(x).distance.max() < 1e-3
+    layer = tx.ManifoldProjection(decoder, backend=chosen)
+    assert layer.solve(x).distance.max() < 1e-3 and layer.solve(x[:1]).distance < 1e-3

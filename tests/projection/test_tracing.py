@@ -13,7 +13,10 @@ from torch.testing import assert_close
 import thesis_ext as tx
 from tests.projection.decoders import normal
 from thesis_ext._ops.program import Kind
+from thesis_ext.projection.decoder import inspect_problem
+from thesis_ext.projection.fusion import fuse
 from thesis_ext.projection.interpreter import converted, interpret
+from thesis_ext.projection.snapshot import Snapshot
 
 
 class Net(nn.Module):
@@ -57,7 +60,10 @@ def check(body, shape=(3,), context=(), operator=None):
     assert result.fused and (result.distance < 1e-2 * x.flatten(1).norm(dim=1)).all()
     assert_close(result.points, decoder(result.latents.clone(), *context), atol=1e-5, rtol=1e-4)
 
-    fusion, leaf = layer._planner.fusion, latents.double().requires_grad_()
+    inspection = inspect_problem(layer.problem(), layer.settings(), x, context, batch_dims=1)
+    with torch.no_grad():
+        fusion = fuse(Snapshot(inspection, layer.settings(), None))
+    leaf = latents.double().requires_grad_()
     flat = fusion.kernels.read(layer.problem(), context)
     program = converted(fusion.lowered.model, torch.float64)
     actual = interpret(program, leaf.flatten(1), None if flat is None else flat.double())
