@@ -31,6 +31,7 @@ nav:
       - Chapter 3: reproducing-chapter-3.md
       - Chapter 4: reproducing-chapter-4.md
   - Architecture: architecture.md
+  - Contributing: contributing.md
   - Changelog: changelog.md
 
 not_in_nav: |

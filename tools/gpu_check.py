@@ -58,7 +58,7 @@ def files(pattern: str) -> list[str]:
 
 def gpu_tests() -> list[str]:
     """Other files import packages that a GPU machine may lack. The kernels' own tests come first."""
-    found = [*KERNEL_TESTS, *files("tests/cuda/test_*.py"), "tests/bottleneck/test_module.py"]
+    found = [*KERNEL_TESTS, *files("tests/cuda/test_*.py"), "tests/bottleneck/test_module.py", "tests/test_docs.py"]
     if find_spec("scipy") and find_spec("hypothesis"):
         found += files("tests/projection/test_*.py")
     return list(dict.fromkeys(found))
