@@ -107,6 +107,15 @@ def test_fills_are_possible_values_whatever_the_row(fitted, hidden, stretch, see
     assert set(fills["member"].dropna()) <= {0, 1} and set(filled["region"]) <= {"north", "south"}
 
 
+def test_a_row_s_answers_are_the_same_alone_and_among_many(fitted):
+    """A long batch takes the patches in groups, and its complete rows first. One row takes all patches at once."""
+    table = customers(600, seed=1)
+    table.loc[::3, "spend"] = table.loc[::4, "weight"] = np.nan
+    for method in (fitted.impute, fitted.explain):
+        alone = pd.concat([method(table[row : row + 1]) for row in range(13)])
+        pd.testing.assert_frame_equal(alone, method(table)[:13], rtol=1e-6, atol=0)
+
+
 def related(rows=300):
     """A cause, and a table of four columns that follow it."""
     rng = np.random.default_rng(0)

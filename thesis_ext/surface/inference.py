@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver
+from thesis_ext.surface.calibration import Oddness
 from thesis_ext.surface.mixture import Mixture
 from thesis_ext.surface.scaling import Array, Scaling, flat_float
 
 _SHORT_SOLVE = QuasiNewtonSolver(max_evaluations=6)
-_BLOCK_VALUES = 2**20  # In one of the posterior's arrays, which then stays in the cache.
+_BLOCK_ROWS = 256  # Enough to share the cost of each patch's pairwise products.
 _FARTHEST = 1e4  # In scaled units. The square of a farther cell would swamp the others' digits.
 _BLUR = 2.0  # The deviation of the noise through which a row's distance from the others is judged, in scaled units.
 _FINE_WEIGHT = 0.2  # Of the evidence that needs no blur, which varies far more among normal rows.
@@ -48,16 +49,15 @@ class ByProjection:
             total += member(anchors=share)(scaled)
         return (total / len(shares)).cpu().numpy()
 
-    def measure(self, x: Array) -> tuple[Array, Array]:
-        """The root mean square residual over the spare cells, those beyond the latent's dimension, and their number."""
-        spare = (~np.isnan(flat_float(x)) & self.scaling.varies).sum(1) - self.layer.latent_shape[0]
-        distances = self.layer.solve(self._scaled(x)).distance.cpu().numpy()
-        return distances / np.sqrt(np.where(spare > 0, spare, np.nan)), spare
+    def measure(self, x: Array) -> Oddness:
+        """The root mean square residual, with the latent's dimension taken off the degrees of freedom.
 
-    def suspects(self, x: Array) -> Array:
-        """The column with the largest residual."""
-        scaled = self._scaled(x)
-        return (scaled - self.layer(scaled)).abs().nan_to_num().argmax(1).cpu().numpy()
+        The suspect is the column with the largest residual.
+        """
+        counts = (~np.isnan(flat_float(x)) & self.scaling.varies).sum(1) - self.layer.latent_shape[0]
+        result = self.layer.solve(scaled := self._scaled(x))
+        suspects = (scaled - result.points).abs_().nan_to_num_().argmax(1).cpu().numpy()
+        return Oddness(result.distance.cpu().numpy() / np.sqrt(np.where(counts > 0, counts, np.nan)), counts, suspects)
 
     def _scaled(self, x: Array) -> Tensor:
         return torch.from_numpy(self.scaling.forward(x)).to(next(self.layer.parameters()).device)
@@ -74,61 +74,58 @@ class ByPosterior:
         """Scaled rows that stand for the posterior mean in the data's units, given the cells that are not wild."""
         mixture, scaling = self.mixture, self.scaling
         amounts = torch.from_numpy(np.flatnonzero(scaling.knee))
-        unit = mixture.centres.new_tensor(scaling.unit)[amounts]
-        highest = mixture.centres.new_tensor(scaling.standardised(scaling.high))[amounts]
+        unit = mixture.centres.new_tensor(scaling.unit)[amounts, None]
+        highest = mixture.centres.new_tensor(scaling.standardised(scaling.high))[amounts, None]
 
         def estimate(x: Tensor) -> Tensor:
-            posterior = mixture.posterior(x)
-            estimates = mixture.mean(posterior)
-            if len(amounts):  # These are logarithms, and a log-normal's mean is exp(mean + variance / 2).
-                means, variances = mixture.predictions(posterior, amounts)
-                # Far from the data a patch's variance is a guess, and its exponential would swamp all the others.
-                variances = (variances + mixture.deviations[:, None, amounts].square()).clamp(max=1)
-                logs = unit * (means + unit * variances / 2).clamp(max=highest)
-                estimates[:, amounts] = (logs + posterior.log_densities.log_softmax(0)[..., None]).logsumexp(0) / unit
+            estimates, total = torch.zeros_like(x), x.new_full((len(x),), -torch.inf)
+            for group, posterior in mixture.posteriors(x):
+                part, log_densities = group.mean(posterior), posterior.log_densities
+                if len(amounts):  # These are logarithms, and a log-normal's mean is exp(mean + variance / 2).
+                    means, variances = group.predictions(posterior, amounts)
+                    # Far from the data a patch's variance is a guess, and its exponential would swamp all the others.
+                    variances = (variances + group.deviations[:, amounts, None].square()).clamp(max=1)
+                    logs = unit * (means + unit * variances / 2).clamp(max=highest)
+                    part[:, amounts] = (logs.exp() * log_densities.softmax(0)[:, None]).sum(0).T
+                total = total.logaddexp(weight := log_densities.logsumexp(0))
+                estimates.lerp_(part, (weight - total).exp()[:, None])
+            estimates[:, amounts] = estimates[:, amounts].log() / unit.T
             return estimates
 
-        return self._by_block(estimate, scaling.tamed(x), len(amounts))
+        return self._by_block(estimate, scaling.tamed(x), len(scaling.owners))
 
-    def measure(self, x: Array) -> tuple[Array, Array]:
-        """Each row's surprise in nats for a cell, made positive by a softplus, and how many numbers it has.
+    def measure(self, x: Array) -> Oddness:
+        """Each row's surprise in nats for a cell, made positive by a softplus.
 
         Three things add to it: one cell that the others contradict, many cells that are off the surface together, and
         distance from where rows usually lie. The last is judged through a blur, and catches odd rows that agree among
-        themselves, which a fit to dirty data will have learnt.
+        themselves, which a fit to dirty data will have learnt. The suspect is the column without which the row is
+        likeliest.
         """
         blurred = replace(self.mixture, deviations=(self.mixture.deviations.square() + _BLUR**2).sqrt())
 
-        def surprise(x: Tensor) -> Tensor:
-            posterior = self.mixture.posterior(x)
-            off_surface = (posterior.surprise - _USUAL_SURPRISE * posterior.counts).clamp(min=0)
-            return blurred.posterior(x).surprise + _FINE_WEIGHT * (self.mixture.misfit(x, posterior) + off_surface)
+        def judge(x: Tensor) -> Tensor:
+            fine = self.mixture.likelihood(x, leave_one_out=True)
+            assert fine.without_each is not None
+            off_surface = (fine.surprise - _USUAL_SURPRISE * (~x.isnan()).sum(1)).clamp(min=0)
+            surprise = blurred.likelihood(x).surprise + _FINE_WEIGHT * (fine.outlier_log_ratio(x) + off_surface)
+            return torch.stack([surprise, fine.without_each.argmax(1)], 1)
 
         values, scaling = flat_float(x), self.scaling
         counts = (~np.isnan(values[:, : scaling.width]) & scaling.varies).sum(1)
-        surprises = self._by_block(surprise, values, len(scaling.owners)) / counts.clip(1)
+        surprises, cells = self._by_block(judge, values, 2).T
         judged = (counts > 0) & ~np.isinf(values).any(1)
-        return np.where(judged, np.logaddexp(0, surprises, where=judged, out=np.zeros(len(x))), np.nan), counts
+        sizes = np.logaddexp(0, surprises / counts.clip(1), where=judged, out=np.full(len(x), np.nan))
+        return Oddness(sizes, counts, scaling.owners[cells.astype(int)])
 
-    def suspects(self, x: Array) -> Array:
-        """The column without which the row is likeliest."""
-
-        def suspect(x: Tensor) -> Tensor:
-            return self.mixture.log_densities_without_each(x, self.mixture.posterior(x)).argmax(1)
-
-        owners = self.scaling.owners
-        return owners[self._by_block(suspect, x, len(owners)).astype(int)]
-
-    def _by_block(self, function: Callable[[Tensor], Tensor], x: Array, cells: int = 0) -> Array:
-        """`function` of the scaled rows. It holds `cells` values for each row and patch, besides the posterior."""
-        patches, dim, _ = self.mixture.tangents.shape
+    def _by_block(self, function: Callable[[Tensor], Tensor], x: Array, width: int) -> Array:
+        """`function` of the scaled rows, which gives `width` numbers for each."""
         scaled = torch.from_numpy(self.scaling.forward(x)).to(self.mixture.centres).clamp(-_FARTHEST, _FARTHEST)
-        rows = max(32, _BLOCK_VALUES // (patches * max(cells, (dim + 1) ** 2)))
+        # Complete rows go together, since a block of them shares one covariance for each patch.
+        order = np.argsort(np.isnan(x).any(1), kind="stable")
         # Small answers, kept one by one between the large temporaries, would fragment the heap badly.
-        answers = np.empty(0, np.float32)
-        for first in range(0, len(scaled), rows):
-            part = function(scaled[first : first + rows]).cpu().numpy()
-            if first == 0:
-                answers = np.empty((len(scaled), *part.shape[1:]), np.float32)
-            answers[first : first + rows] = part
+        answers = np.empty((len(x), width), np.float32)
+        for first in range(0, len(x), _BLOCK_ROWS):
+            rows = order[first : first + _BLOCK_ROWS]
+            answers[rows] = function(scaled[rows]).cpu().numpy()
         return answers

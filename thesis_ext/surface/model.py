@@ -295,7 +295,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def score_samples(self, X: Any) -> Array:
         """A negative number for each row: the lower, the odder. A row that cannot be judged scores −inf."""
         data, measure = self._input(X), self._inference().measure
-        return self._by_block(data, lambda x: self.calibration_.scores(*measure(x))[:, None], 1, np.float64)[:, 0]
+        return self._by_block(data, lambda x: self.calibration_.scores(measure(x))[:, None], 1, np.float64)[:, 0]
 
     def decision_function(self, X: Any) -> Array:
         """`score_samples` less the threshold: negative for the rows that `predict` flags."""
@@ -312,7 +312,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         """
 
         def judge(x: Array) -> Array:
-            return np.stack([self.calibration_.scores(*inference.measure(x)), inference.suspects(x)], axis=1)
+            oddness = inference.measure(x)
+            return np.stack([self.calibration_.scores(oddness), oddness.suspects], axis=1)
 
         data, inference = self._input(X), self._inference()
         scores, worst = self._by_block(data, judge, 2, np.float64).T
