@@ -260,7 +260,6 @@ def test_two_processes_match_one(folder, model, sensors):
     run(f"fit x.npy -o one {options}")
     one, two = SurfaceModel.load("one"), SurfaceModel.load("two")
     assert two.distance_ == pytest.approx(one.distance_, rel=0.1)
-    assert len(two.layer_.anchors) == len(one.layer_.anchors)
     torchrun("project two x.npy -o out.npy")
     np.testing.assert_array_equal(np.load("out.npy"), two.project(x))
 

@@ -14,8 +14,8 @@ from sklearn.metrics import roc_auc_score
 from thesis_ext import SurfaceModel
 from thesis_ext._distributed import World
 from thesis_ext.io.model_file import load_model
-from thesis_ext.surface.anchors import stand_ins
-from thesis_ext.surface.scaling import Scaling, Summary, resolve_scale
+from thesis_ext.surface.anchors import synthetic_anchors
+from thesis_ext.surface.scaling import Scaling, Summary
 from thesis_ext.surface.validation import is_no_better
 
 NUMBERS = ["spend", "height", "weight", "visits", "member", "trace"]
@@ -83,13 +83,13 @@ def test_a_row_that_is_extreme_but_consistent_is_flagged(fitted):
 
 
 @pytest.mark.parametrize(("column", "share"), [("height", 0.3), ("weight", 0.3), ("trace", 0.4), ("spend", 0.7)])
-def test_wild_cells_do_not_spoil_their_columns(fitted, column, share):
+def test_gross_outliers_do_not_spoil_their_columns(fitted, column, share):
     table = customers(500, seed=1)
     errors = fitted.impute(table.assign(**{column: np.nan}))[column] - table[column]
     assert errors.pow(2).mean() ** 0.5 < share * table[column].std()
 
 
-def test_a_wild_cell_does_not_spoil_its_row_s_fills(fitted):
+def test_a_gross_outlier_does_not_spoil_its_row_s_fills(fitted):
     table = customers(20, seed=1).assign(height=np.nan)
     expected = fitted.impute(table.assign(trace=np.nan))["height"]
     pd.testing.assert_series_equal(fitted.impute(table.assign(trace=9.0))["height"], expected)
@@ -123,7 +123,7 @@ def related(rows=300):
     return cause, pd.DataFrame(cause[:, None] + 0.3 * rng.normal(size=(rows, 4)), columns=list("abcd"))
 
 
-def test_fills_keep_to_two_values_and_to_whole_numbers_despite_a_wild_fraction():
+def test_fills_keep_to_two_values_and_to_whole_numbers_despite_a_fractional_outlier():
     cause, table = related()
     table = table.assign(sign=np.sign(cause), dose=2.5 * (cause > 0), count=(10 + 3 * cause).round(), fixed=3.0)
     table.loc[0, "count"], table.loc[1, "fixed"] = 12345.6, 1e5
@@ -143,7 +143,7 @@ def test_an_integer_column_stays_one(fitted, kind):
 
 
 def test_an_amount_s_fills_are_not_swamped_by_its_far_tail():
-    """Too many cells are in other units for any to count as wild, so the column is modelled as a logarithm."""
+    """Too many cells are in other units for any to be a gross outlier, so the column is modelled as a logarithm."""
     cause, table = related(500)
     table["amount"] = (50 + 5 * cause) * np.where(table.index < 40, 500, 1)
     fills = SurfaceModel().fit(table).impute(table.assign(amount=np.nan))["amount"]
@@ -151,7 +151,7 @@ def test_an_amount_s_fills_are_not_swamped_by_its_far_tail():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_wild_cells_among_the_held_out_rows_do_not_raise_the_threshold(seed):
+def test_gross_outliers_among_the_held_out_rows_do_not_raise_the_threshold(seed):
     _, table = related()
     for row in range(36):
         table.iloc[row, row % 4] = 100 + 10 * row
@@ -254,13 +254,13 @@ def test_a_file_s_anchors_do_not_give_the_rows_away(scale, tmp_path):
 
 @given(st.integers(5, 60))
 def test_each_anchor_is_a_blend_of_five_rows_or_more(rows):
-    shares = stand_ins(torch.eye(rows))
+    shares = synthetic_anchors(torch.eye(rows))
     assert len(shares) == rows and ((shares != 0).sum(1) >= 5).all()
     torch.testing.assert_close(shares.sum(1), torch.ones(rows))
 
 
 @given(st.floats(1e3, 1e100), st.sampled_from([-1, 1]), st.integers(0, 5))
-def test_one_wild_cell_hardly_moves_the_scaling(size, sign, column):
+def test_one_gross_outlier_hardly_moves_the_scaling(size, sign, column):
     x = customers(300, seed=0)[NUMBERS].to_numpy()
     damaged = x.copy()
     damaged[0, column] = sign * size * 1e3
@@ -270,12 +270,19 @@ def test_one_wild_cell_hardly_moves_the_scaling(size, sign, column):
     assert dirty.knee[0] > 0 and not dirty.knee[1:3].any()
 
 
+PIXELS = np.random.default_rng(0).integers(256, size=(12, 64), dtype=np.uint8)
+
+
 @pytest.mark.parametrize(
-    ("shape", "dtype", "scale"),
-    [((9, 64), "f4", "standard"), ((9, 5), "u1", "standard"), ((9, 8, 8), "f4", "none"), ((9, 64), "u1", "range")],
+    ("x", "scale"),
+    [
+        pytest.param(PIXELS, "range", id="flat bytes"),
+        pytest.param(PIXELS / 255, "none", id="flat shades"),
+        pytest.param(np.random.default_rng(0).random((12, 8, 8)), "none", id="two axes"),
+        pytest.param(np.random.default_rng(0).random((12, 64)), "standard", id="many values"),
+        pytest.param(PIXELS[:, :5], "standard", id="narrow bytes"),
+        pytest.param(pd.DataFrame(PIXELS / 255), "standard", id="DataFrame"),
+    ],
 )
-def test_only_images_keep_their_units(shape, dtype, scale):
-    x = (np.random.default_rng(0).random(shape) * (200 if dtype == "u1" else 1)).astype(dtype)
-    assert resolve_scale("auto", Summary.of(x, World()), x) == scale
-    pixels = np.random.default_rng(0).integers(256, size=(500, 64)) / 255
-    assert [resolve_scale("auto", Summary.of(pixels, World()), x) for x in (pixels, None)] == ["none", "standard"]
+def test_only_images_keep_their_units(x, scale):
+    assert SurfaceModel(hidden_sizes=(8,), epochs=1, batch_size=12).fit(x).scale_ == scale

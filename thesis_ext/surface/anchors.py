@@ -8,7 +8,7 @@ from torch import Tensor
 _LEAST_ROWS = 5
 
 
-def stand_ins(latents: Tensor) -> Tensor:
+def synthetic_anchors(latents: Tensor) -> Tensor:
     """As many latents, drawn from the Gaussians of groups of at least five neighbours, and in a random order.
 
     They depend on the rows only through each group's mean and covariance. Groups come of halving along the widest axis.

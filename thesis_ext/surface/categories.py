@@ -49,9 +49,9 @@ def position_of(frame: pd.DataFrame, name: str) -> int | None:
 
 def level_numbers(column: "pd.Series[Any]", levels: list[Level]) -> NDArray[np.float64]:
     """Each cell's place in `levels`, or NaN."""
-    codes, cells = pd.factorize(column)
+    indices, cells = pd.factorize(column)
     places = {_key(level): place for place, level in enumerate(levels)}
-    return np.array([*(places.get(_key(cell), np.nan) for cell in cells), np.nan])[codes]
+    return np.array([*(places.get(_key(cell), np.nan) for cell in cells), np.nan])[indices]
 
 
 def filled_labels(column: "pd.Series[Any]", levels: list[Level], numbers: NDArray[Any]) -> "pd.Series[Any]":
@@ -67,11 +67,9 @@ def filled_labels(column: "pd.Series[Any]", levels: list[Level], numbers: NDArra
         known = column.cat.categories
         new = [level for level in filled.unique() if level not in known]
         return filled.astype(column.cat.add_categories(new).dtype if new else column.dtype)
-    return (
-        filled.infer_objects()
-        if column.dtype.kind == "f" or str(column.dtype).startswith("null")
-        else filled.astype(column.dtype)
-    )
+    if column.dtype.kind == "f" or str(column.dtype).startswith("null"):  # The types that an empty column gets.
+        return filled.infer_objects()
+    return filled.astype(column.dtype)
 
 
 def _key(level: object) -> str:

@@ -3,17 +3,45 @@
 import math
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 
 _RATE_RISES = 0.15  # A share of the whole run.
 _REMEMBERED_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How a run is cut into steps."""
+
+    epochs: int
+    passes: int  # Over the data, in each epoch.
+    batches: int  # In each pass.
+
+    @classmethod
+    def make(cls, shards: list[int], epochs: int, batch_size: int | None) -> "Batching":
+        """Small data get small batches and several passes, to give an epoch about a hundred steps."""
+        rows = sum(shards)
+        if min(shards) < 2:
+            raise ValueError(f"expected at least 2 rows with an observed cell for each process, got {min(shards)}")
+        size = (
+            min(250, max(32, rows // 100)) if batch_size is None else whole_number("batch_size", batch_size, 1, 2**31)
+        )
+        batches = min(math.ceil(rows / size), min(shards))
+        passes = min(8, max(1, round(100 / batches))) if batch_size is None else 1
+        return cls(whole_number("epochs", epochs, 1, 10**6), passes, batches)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.passes * self.batches
 
 
 def check_learning_rate(rate: object) -> None:

@@ -26,7 +26,7 @@ from thesis_ext.surface.inputs import Input
 from thesis_ext.surface.model import SurfaceModel
 from thesis_ext.surface.rows import blocks
 from thesis_ext.surface.scaling import Array
-from thesis_ext.surface.tables import Sheet
+from thesis_ext.surface.text_table import TextTable
 
 Answer = Literal["points", "imputed", "latents", "residuals", "scores"]
 _NARROWEST_BLOCK = 256  # However narrow the rows, a block is a moment's work.
@@ -38,7 +38,7 @@ class Source:
 
     rows: Array | pd.DataFrame
     description: str
-    table: Sheet | None = None
+    table: TextTable | None = None
 
 
 def read_source(path: Path, reading: dict[str, Any], model: SurfaceModel | None = None) -> Source:
@@ -93,7 +93,7 @@ def _read_table(path: Path, reading: Any, model: SurfaceModel | None) -> Source:
     account = replace(report, left_out={name: why for name, why in report.left_out.items() if name not in used})
     if used:
         account.notes = [*report.notes, f"read as categories: {listing(used)}"]
-    return Source(rows, str(account), Sheet(cells, numbers, report))
+    return Source(rows, str(account), TextTable(cells, numbers, report))
 
 
 def wants_table(out: Path, source: Source) -> bool:
@@ -107,7 +107,7 @@ def wants_table(out: Path, source: Source) -> bool:
 
 
 def write_answers(model: SurfaceModel, source: Source, answer: Answer, out: Path, world: World) -> int:
-    """Have the processes answer blocks of rows in turn, and the leader write them whole or not at all.
+    """Have the processes answer blocks of rows in index, and the leader write them whole or not at all.
 
     Returns, to the leader, the number of rows that were flagged, for "scores", or else that have no answer.
     """
@@ -164,7 +164,7 @@ def _write_array(parts: Iterable[Array], rows: int, out: Path) -> None:
             file.write(part.astype(first.dtype, copy=False).tobytes())
 
 
-def _write_table(parts: Iterable[Any], table: Sheet | None, answer: Answer, out: Path) -> None:
+def _write_table(parts: Iterable[Any], table: TextTable | None, answer: Answer, out: Path) -> None:
     frames = (part if isinstance(part, pd.DataFrame) else pd.DataFrame(part.reshape(len(part), -1)) for part in parts)
     frame = pd.concat(frames, ignore_index=True)
     if answer == "latents":

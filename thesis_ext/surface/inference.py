@@ -21,7 +21,7 @@ _BLOCK_ROWS = 256  # Enough to share the cost of each patch's pairwise products.
 _FARTHEST = 1e4  # In scaled units. The square of a farther cell would swamp the others' digits.
 _BLUR = 2.0  # The deviation of the noise through which a row's distance from the others is judged, in scaled units.
 _FINE_WEIGHT = 0.2  # Of the evidence that needs no blur, which varies far more among normal rows.
-_USUAL_SURPRISE = 1.25  # In nats for a cell. Few rows on the surface pass it.
+_USUAL_SURPRISE = 1.25  # Negative log-likelihood, in nats for a cell. Few rows on the surface pass it.
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class ByPosterior:
         self.scaling = scaling
 
     def estimates(self, x: Array) -> Array:
-        """Scaled rows that stand for the posterior mean in the data's units, given the cells that are not wild."""
+        """Scaled rows that stand for the posterior mean in the data's units, with gross outliers taken as gaps."""
         mixture, scaling = self.mixture, self.scaling
         amounts = torch.from_numpy(np.flatnonzero(scaling.knee))
         unit = mixture.centres.new_tensor(scaling.unit)[amounts, None]
@@ -92,7 +92,7 @@ class ByPosterior:
             estimates[:, amounts] = estimates[:, amounts].log() / unit.T
             return estimates
 
-        return self._by_block(estimate, scaling.tamed(x), len(scaling.owners))
+        return self._by_block(estimate, scaling.without_outliers(x), len(scaling.cell_columns))
 
     def measure(self, x: Array) -> Oddness:
         """Each row's surprise in nats for a cell, made positive by a softplus.
@@ -116,7 +116,7 @@ class ByPosterior:
         surprises, cells = self._by_block(judge, values, 2).T
         judged = (counts > 0) & ~np.isinf(values).any(1)
         sizes = np.logaddexp(0, surprises / counts.clip(1), where=judged, out=np.full(len(x), np.nan))
-        return Oddness(sizes, counts, scaling.owners[cells.astype(int)])
+        return Oddness(sizes, counts, scaling.cell_columns[cells.astype(int)])
 
     def _by_block(self, function: Callable[[Tensor], Tensor], x: Array, width: int) -> Array:
         """`function` of the scaled rows, which gives `width` numbers for each."""

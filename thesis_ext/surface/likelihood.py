@@ -2,7 +2,7 @@
 
 Latents are N(0, I), and no row has one of its own, so the surface has no cheap way to bend through an odd row. The
 integral over the latent is a Gaussian sum: along each axis a learnt share of the variance is sampled, which places a
-patch, and the rest is integrated exactly on the patch's tangent plane. Axes that bend are sampled; flat ones are not.
+patch, and the rest is integrated exactly on the patch's tangent plane. Curved axes are sampled; flat ones are not.
 """
 
 import math
@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
-from thesis_ext.surface.descent import check_learning_rate, descend
+from thesis_ext.surface.descent import Batching, check_learning_rate, descend
 from thesis_ext.surface.mixture import Mixture
 from thesis_ext.surface.scaling import ScaledRows
-from thesis_ext.surface.training import Plan
 
 _TRAINING_PATCHES, _PATCHES = 32, 256
 _BATCH, _ROWS_PER_BATCH_ROW = 128, 25
@@ -81,7 +80,7 @@ def fit_mixture(
         # With more steps than rows, a short, wide table would be learnt by heart.
         steps = max(_FEWEST_STEPS, min(steps, len(rows), _MOST_STEPS))
     else:
-        steps = Plan.make([len(rows)], epochs, batch_size).steps
+        steps = Batching.make([len(rows)], epochs, batch_size).steps
     batch = min(max(len(rows) // _ROWS_PER_BATCH_ROW, _BATCH), 2 * _BATCH) if batch_size is None else batch_size
     batch = min(len(rows), max(world.size, whole_number("batch_size", batch, 1, 2**31)))
     device = next(decoder.parameters()).device
@@ -113,7 +112,10 @@ def fit_mixture(
 
 def _least_noise(rows: ScaledRows) -> Tensor:
     """More for a column in which two rows are likely to have the same value."""
-    sample, least = rows[:: len(rows) // 2000 + 1], np.full(len(rows.scaling.owners), _INDICATOR_NOISE, np.float32)
+    sample, least = (
+        rows[:: len(rows) // 2000 + 1],
+        np.full(len(rows.scaling.cell_columns), _INDICATOR_NOISE, np.float32),
+    )
     for column, cells in enumerate(sample[:, : rows.scaling.width].T):
         counts = np.unique(cells[~np.isnan(cells)], return_counts=True)[1]
         tied = (counts * (counts - 1)).sum() / max(1, counts.sum()) ** 2

@@ -20,7 +20,7 @@ from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.options import Keep, Markers, Missing, Names, as_fitted
 from thesis_ext.projection import Huber, ManifoldProjection, Projection
 from thesis_ext.surface import storage
-from thesis_ext.surface.anchors import box_around, stand_ins
+from thesis_ext.surface.anchors import box_around, synthetic_anchors
 from thesis_ext.surface.calibration import Calibration
 from thesis_ext.surface.categories import Categories, find_categories
 from thesis_ext.surface.descent import reject_fit
@@ -46,22 +46,34 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     """Learns a low-dimensional surface through rows that may have gaps, then projects, imputes and flags rows.
 
     X is an array of shape (rows, ...), which may be memory-mapped, or a DataFrame; NaN marks a missing cell. Answers
-    come in X's form and units. A DataFrame, of pandas or polars, is read by the rules of `read_table`: its measurements
-    and its categorical columns with few levels are modelled and later found by name, in any order, and its other
-    columns pass through. A row's answer does not depend on the other rows.
+    come in X's form and units, and a row's answer does not depend on the other rows.
 
-    A table, which is anything with standardised columns, gets a heavy-tailed model of the noise round the surface, and
-    is filled and judged by it. Images are fitted by `fit_surface`, and are filled and judged by projection.
+    A DataFrame, of pandas or polars, is read by the rules of `read_table`. Its numeric columns are modelled, and later
+    found by name in any order. So is a column of text, booleans or categories if 2 to 12 of its levels have five rows
+    each and cover half of its values. A rare or new level is kept and tells the model nothing, and new rows may lack
+    such a column. Other columns pass through. A constant column is answered with its constant, and a change in it
+    counts towards the score.
+
+    Standardised data are fitted as a table, by maximum likelihood: latents are N(0, I), the noise is Student-t, and
+    the surface is approximated by a mixture of 256 factor analysers, in which gaps are integrated out exactly. A
+    column that is never negative and has a skewness above 2 is modelled as log(1 + x / mean). A gross outlier, which
+    lies beyond the central 90% of its column by three times that part's width, counts as a gap everywhere but in
+    scores and projections.
+
+    Data with any other `scale` are fitted as images, by `fit_surface`, and are filled and scored by projection.
 
     Args:
         latent_dim: The surface's dimension, below the number of columns. By default half of them, at most 10, for
-            images. A table gets half of them or 2 log₁₀ rows, whichever is more, and at most 16 and √rows / 2.
+            images. A table gets half of them or 2 log₁₀ rows, whichever is more, and at most 16 and √rows / 2; its
+            prior shrinks the axes that it does not need. Set it to get a few coordinates from `transform`.
         hidden_sizes: The widths of the decoder's hidden layers. By default (128, 128), or (300, 700) for images.
         epochs: See `fit_surface`, as for `batch_size`, `learning_rate`, `progress` and `distributed`. By default 15
             for images; a table gets up to 4 √cells steps, of 128 to 256 rows at a peak rate of 0.015.
         activation: "sigmoid", "tanh", "relu", "silu" or "gelu".
         scale: "standard" gives each column mean 0 and variance 1, "range" maps all of them together onto [0, 1], and
             "none" keeps the units. "auto" is "standard" except for images: "none" within [0, 1], or "range" for uint8.
+            Images are arrays whose rows have several axes, or at least 64 cells that share at most 256 values. Pass
+            "range" for images stored as floats from 0 to 255: standardising would magnify the rarely used pixels.
         output: The decoder's last activation, "sigmoid" or "linear". "auto" is a sigmoid if the scaled data are within
             [0, 1].
         false_alarm_rate: The share of normal rows that `predict` flags. A tenth of the rows, up to 1,000, are held out
@@ -69,11 +81,12 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         missing: More words and numbers that mean "no value" in a DataFrame, as for `read_table`.
         keep: Numbers in a DataFrame that are data although they look like a sentinel value.
         numeric: Columns of a DataFrame that are measurements although they look like identifiers or times.
-        random_state: A seed, a `RandomState`, or None.
+        random_state: A seed, a `RandomState`, or None. The same seed and number of threads give the same model.
         device: Where to train, and to project afterwards.
 
     Attributes:
         layer_: The `ManifoldProjection`, on flat float32 rows in scaled units. Move it to a GPU to project there.
+            Its bounds end the surface a little beyond the training data.
         latent_dim_: That setting as resolved; likewise `activation_`, `scale_` and `output_`.
         columns_: The names of the modelled columns, or None after fitting an array.
         markers_: The words and sentinel values that meant "no value" in each column. Later frames have no others.
@@ -139,7 +152,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         """Learn the surface.
 
         Raises `ValueError` for an infinity, an empty column, too few rows or columns, or a fit that is no better than
-        the columns' means. If `epochs` is given, the last is only a warning.
+        the columns' means. If `epochs` is given, the last is only a warning. A fit must beat the means on hidden cells
+        of the held-out rows, in one column or on average, by 2% and by more than chance would. With fewer than 20
+        held-out rows this is not checked.
         """
         fitted = type(self)(**self.get_params())  # A fit that fails or is interrupted leaves this model as it was.
         data = Input.of(X, {"missing": self.missing, "keep": self.keep, "numeric": self.numeric})
@@ -165,8 +180,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         held_out, kept = map(np.sort, np.split(order, [min(_MOST_HELD_OUT, math.ceil(len(order) / 10))]))
         self._train(self._decoder(seed).to(device), ScaledRows(table, kept, self.scaling_), seed, world)
 
-        # One wild cell among a few held-out rows would set a threshold that the other wild cells pass.
-        rows, inference = self.scaling_.tamed(table[held_out]), self._inference()
+        # One gross outlier among a few held-out rows would set a threshold that the others pass.
+        rows, inference = self.scaling_.without_outliers(table[held_out]), self._inference()
         with torch.no_grad():
             self.hidden_errors_ = hidden_cell_errors(rows, partial(self._filled, inference), self.scaling_, rng)
             if is_no_better(self.hidden_errors_, (~np.isnan(rows)).sum(0)):
@@ -191,7 +206,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
                 decoder, rows, self.epochs, **schedule, progress=self.progress, distributed=self.distributed
             )
             assert self.layer_.anchors is not None
-            latents, self.layer_.anchors = self.layer_.anchors, stand_ins(self.layer_.anchors)
+            latents, self.layer_.anchors = self.layer_.anchors, synthetic_anchors(self.layer_.anchors)
         self.layer_.requires_grad_(False).bounds = box_around(latents)
 
     @property
@@ -222,7 +237,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         given = ((128, 128) if self._is_table else (300, 700)) if self.hidden_sizes is None else self.hidden_sizes
         widths = given if isinstance(given, Iterable) else [given]
         hidden = [whole_number("each of hidden_sizes", width, 1, _MOST_HIDDEN_UNITS) for width in widths]
-        sizes = [self.latent_dim_, *hidden, len(self.scaling_.owners)]
+        sizes = [self.latent_dim_, *hidden, len(self.scaling_.cell_columns)]
         if (weights := sum(inputs * outputs for inputs, outputs in pairwise(sizes))) > _MOST_WEIGHTS:
             raise ValueError(f"hidden_sizes {hidden} make {weights:,} weights, past the limit of {_MOST_WEIGHTS:,}")
         return make_decoder(sizes, self.activation, self.output_ == "sigmoid", seed)
@@ -271,7 +286,11 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         return self._by_block(latents, decode, self.n_features_in_).reshape(-1, *self.row_shape_)
 
     def project(self, X: Any) -> Any:
-        """The nearest points of the surface. A row with an infinity or with nothing observed gets NaN."""
+        """The nearest points of the surface. A row with an infinity or with nothing observed gets NaN.
+
+        In a table, each cell is weighted by its inverse noise variance, under a Huber loss and the latents' prior.
+        Categorical columns inform the answer, and are returned as they are.
+        """
         data = self._input(X)
         return data.replaced(self._by_block(data, self._points, data.width))
 
@@ -284,7 +303,9 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def impute(self, X: Any) -> Any:
         """X with its gaps filled, and its observed cells untouched.
 
-        A fill lies within its column's range in training, and is a whole number if all there were.
+        A fill is the posterior mean in a table, and the mean of sixteen short projections in an image. It lies within
+        its column's range in training. It is a whole number if all the values there were, and one of two values if
+        there were only two. A categorical column gets its likeliest level, and an empty row gets typical values.
         """
         data = self._input(X)
         if data.values.dtype.kind != "f":  # Integers have no gaps, and a float may not hold them.
@@ -293,7 +314,12 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         return data.filled(filled, self.categories_)
 
     def score_samples(self, X: Any) -> Array:
-        """A negative number for each row: the lower, the odder. A row that cannot be judged scores −inf."""
+        """A negative number for each row: the lower, the odder.
+
+        A table's score comes from the row's likelihood, and an image's from its root mean square residual. Both are
+        rescaled for the number of gaps, so that one threshold serves all rows. A row that holds an infinity or no
+        numbers scores −inf, as does an image with no more observed pixels than `latent_dim_`.
+        """
         data, measure = self._input(X), self._inference().measure
         return self._by_block(data, lambda x: self.calibration_.scores(measure(x))[:, None], 1, np.float64)[:, 0]
 
@@ -308,7 +334,8 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
     def explain(self, X: Any) -> pd.DataFrame:
         """For each row its "score", whether it is "flagged", and the "column" that is likeliest to be at fault.
 
-        The column is a name, or a position in the flat row; it is missing where the row cannot be judged.
+        The column is a name, or a position in the flat row; it is missing where the row cannot be judged. In a table
+        it is the column without which the row would be likeliest, and in an image the pixel with the largest residual.
         """
 
         def judge(x: Array) -> Array:
@@ -329,7 +356,10 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read a model that `save` wrote, onto the CPU. Raises `ValueError` for any other file."""
+        """Read a model that `save` wrote, onto the CPU. Raises `ValueError` for any other file, or a damaged one.
+
+        Files of release 0.1.0 have no checksum, so they are checked only for finite weights and sizes that agree.
+        """
         return storage.load(cls, path)
 
     def get_feature_names_out(self, input_features: Sequence[str] | None = None) -> Array:
@@ -371,7 +401,7 @@ class SurfaceModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OutlierMix
         values = flat_float(x)
         missing = np.isnan(values)
         if (rows := missing.any(1)).any():
-            values[missing] = self.scaling_.possible(inference.estimates(values[rows]))[missing[rows]]
+            values[missing] = self.scaling_.fills(inference.estimates(values[rows]))[missing[rows]]
         return values
 
     def _tensor(self, rows: Array) -> torch.Tensor:

@@ -14,7 +14,8 @@ Scale = Literal["auto", "standard", "range", "none"]
 _CONSTANT_UNIT = 1e-3  # Of a constant column's value, so that any real change in it shows.
 _LEAST_PIXELS, _MOST_SHADES = 64, 256
 _SAMPLE_CELLS = 2**22
-_TAIL, _FENCE = 0.05, 3  # A wild cell lies beyond the central 90% of its column by three times that part's width.
+# A gross outlier lies beyond the central 90% of its column by three times that part's width.
+_TAIL, _FENCE = 0.05, 3
 _MOST_SKEW = 2  # That of an exponential distribution.
 _INDICATOR = 2  # The step of a level's indicator, which gives an even split unit variance.
 NO_LIMIT = np.finfo(np.float64).max
@@ -96,21 +97,21 @@ class Scaling:
 
     offset: Array
     unit: Array
-    knee: Array  # 0 where there is no logarithm.
+    knee: Array  # Where the logarithm takes over from a straight line; 0 where there is none.
     varies: Array  # False for a column that was constant.
-    # Of the cells that are not wild, in the data's units.
+    # Of the cells that are not gross outliers, in the data's units.
     whole: Array
     binary: Array  # Whether all are `low` or `high`.
     mean: Array
     spread: Array
     low: Array
     high: Array
-    fences: Array  # (2, columns), beyond which a cell is wild.
+    fences: Array  # (2, columns), Tukey-style limits beyond which a cell is a gross outlier.
     levels: tuple[int, ...] = ()  # How many each categorical column has.
 
     @classmethod
     def make(cls, scale: Scale, x: Array, summary: Summary, levels: tuple[int, ...] = ()) -> "Scaling":
-        """Standardising leaves wild cells out. It looks for them in a sample that is the same in all processes."""
+        """Standardising leaves gross outliers out. It looks for them in a sample that is the same in all processes."""
         width = len(summary.mean)
         offset, unit, knee = np.zeros(width), np.ones(width), np.zeros(width)
         mean, spread, low, high = (each.copy() for each in (summary.mean, summary.spread, summary.low, summary.high))
@@ -129,14 +130,14 @@ class Scaling:
                     continue
                 knee[column] = _knee(cells)
                 first, last = fences[:, column] = _fences(cells, knee[column])
-                tame = cells[(cells >= first) & (cells <= last)]
-                mean[column], spread[column] = _moments(tame)
-                offset[column], unit[column] = _moments(_compressed(tame, knee[column]))
+                inliers = cells[(cells >= first) & (cells <= last)]
+                mean[column], spread[column] = _moments(inliers)
+                offset[column], unit[column] = _moments(_compressed(inliers, knee[column]))
                 if low[column] < first or high[column] > last:
-                    whole[column] = (tame == tame.round()).all()
-                low[column] = low[column] if low[column] >= first else tame.min()
-                high[column] = high[column] if high[column] <= last else tame.max()
-                binary[column] = np.isin(tame, [low[column], high[column]]).all()
+                    whole[column] = (inliers == inliers.round()).all()
+                low[column] = low[column] if low[column] >= first else inliers.min()
+                high[column] = high[column] if high[column] <= last else inliers.max()
+                binary[column] = np.isin(inliers, [low[column], high[column]]).all()
         return cls(offset, unit, knee, summary.varies, whole, binary, mean, spread, low, high, fences, levels)
 
     @property
@@ -145,7 +146,7 @@ class Scaling:
         return len(self.unit)
 
     @property
-    def owners(self) -> Array:
+    def cell_columns(self) -> Array:
         """For each cell of a scaled row, the column that it comes from."""
         return np.arange(self.columns).repeat([1] * self.width + list(self.levels))
 
@@ -154,8 +155,8 @@ class Scaling:
         """The number of all columns, numeric and categorical."""
         return self.width + len(self.levels)
 
-    def tamed(self, x: Array) -> Array:
-        """Flat float64 rows with NaN for each wild cell."""
+    def without_outliers(self, x: Array) -> Array:
+        """Flat float64 rows with NaN for each gross outlier."""
         values = flat_float(x)
         numbers = values[:, : self.width]
         numbers[(numbers < self.fences[0]) | (numbers > self.fences[1])] = np.nan
@@ -180,13 +181,13 @@ class Scaling:
         values = _expanded(flat_float(points)[:, : self.width] * self.unit + self.offset, self.knee)
         return np.where(self.varies | np.isnan(values), values, self.mean)
 
-    def possible(self, points: Array) -> Array:
+    def fills(self, points: Array) -> Array:
         """Like `inverse`, but with values that each column has been seen to allow, and with the likeliest levels."""
-        values, owners = self.inverse(points), self.owners
-        levels = [points[:, owners == self.width + index].argmax(1) for index in range(len(self.levels))]
-        return np.column_stack([self.allowed(np.where(np.isnan(values), self.mean, values)), *levels])
+        values, cell_columns = self.inverse(points), self.cell_columns
+        levels = [points[:, cell_columns == self.width + index].argmax(1) for index in range(len(self.levels))]
+        return np.column_stack([self.nearest_allowed(np.where(np.isnan(values), self.mean, values)), *levels])
 
-    def allowed(self, values: Array) -> Array:
+    def nearest_allowed(self, values: Array) -> Array:
         """The nearest numbers, in the data's units, that each numeric column has been seen to allow."""
         values = values.clip(self.low, self.high)
         ends = np.where(values > self.low / 2 + self.high / 2, self.high, self.low)
@@ -219,7 +220,7 @@ def _varied(cells: Array) -> Array:
 
 
 def _fences(cells: Array, knee: float = 0.0) -> Array:
-    """Where a column's wild cells begin."""
+    """Where a column's gross outliers begin."""
     varied, median = _varied(cells), np.median(cells)
     first, last = np.quantile(varied, _TAIL, method="higher"), np.quantile(varied, 1 - _TAIL, method="lower")
     low, high = _compressed(np.array([min(first, median), max(last, median)]), knee)
@@ -229,10 +230,10 @@ def _fences(cells: Array, knee: float = 0.0) -> Array:
 
 
 def _knee(cells: Array) -> float:
-    """The mean of an amount that is skewed even without its wild cells; 0 for any other column."""
+    """The mean of an amount that is skewed even without its gross outliers; 0 for any other column."""
     low, high = _fences(cells)
-    tame = cells[(cells >= low) & (cells <= high)]
-    if tame.min() < 0 or np.ptp(varied := _varied(tame)) == 0:
+    inliers = cells[(cells >= low) & (cells <= high)]
+    if inliers.min() < 0 or np.ptp(varied := _varied(inliers)) == 0:
         return 0.0
     mean, spread = _moments(varied)
     return mean if np.mean(((varied - mean) / spread) ** 3) > _MOST_SKEW else 0.0
@@ -240,7 +241,7 @@ def _knee(cells: Array) -> float:
 
 @dataclass(frozen=True)
 class ScaledRows:
-    """The rows `numbers` of x, scaled as they are read, with gaps for wild cells."""
+    """The rows `numbers` of x, scaled as they are read, with gaps for gross outliers."""
 
     x: Array
     numbers: Array
@@ -250,4 +251,4 @@ class ScaledRows:
         return len(self.numbers)
 
     def __getitem__(self, rows: Array | slice) -> Array:
-        return self.scaling.forward(self.scaling.tamed(self.x[self.numbers[rows]]))
+        return self.scaling.forward(self.scaling.without_outliers(self.x[self.numbers[rows]]))

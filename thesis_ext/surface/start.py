@@ -132,12 +132,12 @@ def rescale_weights(
     }
     if ran:
         last, output = ran.popitem()
-        if (unit := _aim(last, output, points, components)) is not None:
+        if (unit := _centre_output(last, output, points, components)) is not None:
             factors |= dict.fromkeys(last.parameters(), unit)
     return factors
 
 
-def _aim(layer: nn.Module, output: Tensor, points: Tensor, components: PrincipalComponents) -> float | None:
+def _centre_output(layer: nn.Module, output: Tensor, points: Tensor, components: PrincipalComponents) -> float | None:
     """If the layer's `output` makes the `points`, gather them round the data's mean, and return the output's unit."""
     for link, inverse in _LINKS.items():
         if output.numel() == points.numel() and torch.allclose(link(output).flatten(), points.flatten()):
@@ -169,7 +169,7 @@ def _by_unit(layer: nn.Module, output: Tensor) -> Tensor:
 
 
 def _standardise(layer: nn.Module, output: Tensor) -> None:
-    """The bias that the layer was given becomes each unit's mean, so that the units' bends stay spread out."""
+    """The bias that the layer was given becomes each unit's mean, so that the units' nonlinearities stay spread out."""
     weight, bias = _weight_and_bias(layer)
     values = _by_unit(layer, output)
     spread = values.var(0, correction=0).mean().sqrt()

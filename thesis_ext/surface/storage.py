@@ -101,7 +101,7 @@ def _markers_of_format_1(rules: dict[str, Any] | None) -> dict[str, list[Any]]:
 
 
 def _scaling_of_format_1(offset: Array, unit: Array, mean: Array, varies: Array) -> Scaling:
-    """It has no logarithms, wild cells or categories, and allows any fill."""
+    """It has no logarithms, gross outliers or categories, and allows any fill."""
     zeros, fences = np.zeros_like(unit), np.outer([-NO_LIMIT, NO_LIMIT], np.ones_like(unit))
     return Scaling(offset, unit, zeros, varies, zeros > 0, zeros > 0, mean, unit, fences[0], fences[1], fences)
 

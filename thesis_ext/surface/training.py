@@ -1,19 +1,17 @@
-"""Algorithm 2: bend a decoder's surface until it passes close to the data."""
+"""The thesis's Algorithm 2: training a decoder without an encoder, by alternating projections and gradient steps."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thesis_ext._checks import whole_number
 from thesis_ext._distributed import World
 from thesis_ext.projection import ManifoldProjection, QuasiNewtonSolver, Solver
 from thesis_ext.projection.anchors import MAX_ANCHORS
-from thesis_ext.surface.descent import check_learning_rate, descend, reject_fit
+from thesis_ext.surface.descent import Batching, check_learning_rate, descend, reject_fit
 from thesis_ext.surface.rows import Indexable, Rows
 from thesis_ext.surface.start import FirstLatents, affine_layers, rescale_weights, untouched_layers
 
@@ -22,11 +20,11 @@ _WARM_STEPS = QuasiNewtonSolver(tol=0.0, max_evaluations=3)
 _FRESH_STEPS = QuasiNewtonSolver(max_evaluations=20)
 _BATCHES_PER_PROJECTION = 6
 _MOST_REANCHORED_DIMS = 3
-_LONGEST_MOVE = 0.2  # Of a latent in one visit, as a share of the latents' spread.
+_LONGEST_STEP = 0.2  # Of a latent in one visit, as a share of the latents' spread.
 _JITTER = 0.2
 # Shares of the whole run.
 _LATENTS_HELD = 0.04  # Projecting onto an untrained surface would scatter the latents.
-_PATH_HELD = 0.4  # A winding path takes longer to learn than a flat.
+_PATH_HELD = 0.4  # A curve that starts along a winding path needs longer to take its shape.
 _TRAINING_MODE = 0.7  # After this BatchNorm and Dropout act as in eval mode, which is how the layer will see them.
 
 
@@ -47,8 +45,16 @@ def fit_surface(
 ) -> ManifoldProjection:
     """Train `decoder` in place to minimise the mean distance from the data to its surface, and return its layer.
 
-    Each row keeps its latent between epochs and refines it by two solver steps; those latents become the layer's
-    anchors. Frozen parameters, the mode flags and torch's global generator are left as they were.
+    Each step projects a batch, and moves the weights down the gradient of its mean distance, in which the latents are
+    constants by Danskin's theorem. This is the thesis's Algorithm 2, with these changes by default:
+
+    - Each row keeps its latent, and refines it by two solver steps per visit. With at most three latent dimensions,
+      rows also restart from the nearest anchor in each epoch. A little noise on the latents smooths the surface.
+    - Latents start at the data's principal components or, for a curve, along a short path through cluster centres.
+    - BatchNorm and Dropout switch to eval mode for the last 30% of the steps.
+
+    The layer's anchors are training rows' latents, which decode to close copies of those rows, so treat its state
+    dict as you would the data. Frozen parameters, the mode flags and torch's global generator are left as they were.
 
     Args:
         decoder: Any float32 or float64 module from (batch, *latent_shape) to (batch, *output_shape), on any device.
@@ -58,8 +64,10 @@ def fit_surface(
         latent_shape: The shape of one latent. Inferred when the decoder begins with a Linear.
         initialize: True rescales every Linear and convolution to suit the data, and starts the latents from principal
             components. False trains on from the decoder's own weights and latents. None rescales only the layers that
-            are still as PyTorch made them, and keeps the decoder's latents unless they all are.
-        solver: Projects every batch afresh with this solver, as the thesis did with `AdamSolver.thesis()`.
+            still have PyTorch's default initialisation, and keeps the decoder's latents unless they all have. Pass True
+            for an untrained decoder that you initialised yourself.
+        solver: Projects every batch afresh with this solver. The thesis used `AdamSolver.thesis()`, with
+            `batch_size=1000` and `learning_rate=1e-3`.
         batch_size: Rows in a step, over all processes. By default from 32 to 250, following the number of rows.
         learning_rate: The peak of Adam's rate, which rises and then falls to zero. By default 0.005, or 0.001 for a
             decoder that keeps its latents. Layers that were rescaled to large weights get up to four times as much.
@@ -83,9 +91,9 @@ def fit_surface(
     check_learning_rate(learning_rate)
     with torch.inference_mode(False), torch.no_grad(), _isolated(decoder, seed + world.rank) as training_flags:
         rows = _checked_rows(data, layer, world)
-        plan = Plan.make(world.gather(len(rows)), _EPOCHS if epochs is None else epochs, batch_size)
-        trainer = Trainer(layer, rows, world, solver is None, initialize)
-        distance = trainer.run(plan, learning_rate, training_flags, progress)
+        batching = Batching.make(world.gather(len(rows)), _EPOCHS if epochs is None else epochs, batch_size)
+        trainer = DecoderTrainer(layer, rows, world, solver is None, initialize)
+        distance = trainer.run(batching, learning_rate, training_flags, progress)
         if any(world.gather(distance**2 > 1.5 * trainer.components.variance > 0)):
             message = (
                 "the surface is farther from the data than their mean is; check that the decoder's output can reach "
@@ -97,31 +105,7 @@ def fit_surface(
         )
 
 
-@dataclass(frozen=True)
-class Plan:
-    epochs: int
-    passes: int  # Over the data, in each epoch.
-    batches: int  # In each pass.
-
-    @classmethod
-    def make(cls, shards: list[int], epochs: int, batch_size: int | None) -> "Plan":
-        """Small data get small batches and several passes, to give an epoch about a hundred steps."""
-        rows = sum(shards)
-        if min(shards) < 2:
-            raise ValueError(f"expected at least 2 rows with an observed cell for each process, got {min(shards)}")
-        size = (
-            min(250, max(32, rows // 100)) if batch_size is None else whole_number("batch_size", batch_size, 1, 2**31)
-        )
-        batches = min(math.ceil(rows / size), min(shards))
-        passes = min(8, max(1, round(100 / batches))) if batch_size is None else 1
-        return cls(whole_number("epochs", epochs, 1, 10**6), passes, batches)
-
-    @property
-    def steps(self) -> int:
-        return self.epochs * self.passes * self.batches
-
-
-class Trainer:
+class DecoderTrainer:
     """One process's rows and their latents. Use it under `torch.no_grad`, with the decoder in eval mode."""
 
     def __init__(
@@ -151,13 +135,15 @@ class Trainer:
         world.broadcast(self.parameters)
         self.spread = self.latents.std(0).clamp(min=1e-6) if self.trained else torch.ones_like(self.latents[0])
 
-    def run(self, plan: Plan, rate: float | None, training_flags: dict[nn.Module, bool], progress: bool) -> float:
+    def run(
+        self, batching: Batching, rate: float | None, training_flags: dict[nn.Module, bool], progress: bool
+    ) -> float:
         """Train, and return the mean distance of the last batches."""
         rate = rate or (1e-3 if self.trained else 5e-3)
         pairs = zip(self.parameters, self.rate_factors, strict=True)
         groups = [{"params": [parameter], "lr": rate * factor} for parameter, factor in pairs]
         _set_modes(training_flags)
-        return descend(groups, self._distances(plan), plan.steps, self.world, progress)
+        return descend(groups, self._distances(batching), batching.steps, self.world, progress)
 
     def anchors(self) -> Tensor | None:
         """The latents of all processes, as many as the layer can use; None if training did not start from them."""
@@ -174,39 +160,39 @@ class Trainer:
         layer = ManifoldProjection(self.decoder, shape, solver=_FRESH_STEPS, anchors=anchors, prior=prior)
         return torch.cat([layer.solve(x).latents for x in self.rows]).nan_to_num(0.0)
 
-    def _projected_batches(self, plan: Plan) -> Iterator[tuple[Tensor, Tensor]]:
+    def _projected_batches(self, batching: Batching) -> Iterator[tuple[Tensor, Tensor]]:
         """Rows and their latents. Warm projections take a few batches at once, which share the layer's set-up."""
-        together = min(_BATCHES_PER_PROJECTION, math.ceil(plan.batches / 3)) if self.warm else 1
-        passes = plan.epochs * plan.passes
-        for turn in range(passes):
-            if self.warm and turn % plan.passes == 0:
-                self._begin_epoch(turn / passes)
-            batches = torch.randperm(len(self.rows), device="cpu").tensor_split(plan.batches)
-            for first in range(0, plan.batches, together):
+        together = min(_BATCHES_PER_PROJECTION, math.ceil(batching.batches / 3)) if self.warm else 1
+        passes = batching.epochs * batching.passes
+        for index in range(passes):
+            if self.warm and index % batching.passes == 0:
+                self._begin_epoch(index / passes)
+            batches = torch.randperm(len(self.rows), device="cpu").tensor_split(batching.batches)
+            for first in range(0, batching.batches, together):
                 group = batches[first : first + together]
                 positions, sizes = torch.cat(group), [len(batch) for batch in group]
                 x = self.rows[positions]
-                if (turn + first / plan.batches) / passes >= self.latents_held:
+                if (index + first / batching.batches) / passes >= self.latents_held:
                     self._project(x, positions)
                 yield from zip(x.split(sizes), self.latents[positions].split(sizes), strict=True)
 
     def _begin_epoch(self, done: float) -> None:
-        # A row on a curve or a sheet cannot slide to another fold that has come closer. In more dimensions it can.
+        # In few dimensions a latent is trapped in its local minimum, even once another fold of the surface is closer.
         if self.components.dim <= _MOST_REANCHORED_DIMS and done > self.latents_held:
             self.latents = self._project_afresh(self._some_latents(1024))
         self.layer.solver = _WARM_STEPS
-        self.layer.anchors = self._some_latents(256)  # They give the solver its metric.
+        self.layer.anchors = self._some_latents(256)  # They give the solver its preconditioner.
 
     def _project(self, x: Tensor, positions: Tensor) -> None:
         before = self.latents[positions]
         after = self.layer.solve(x, init=before if self.warm else None).latents
         after = after.where(after.isfinite(), before)
-        self.latents[positions] = before + _shortened(after - before, self.spread) if self.warm else after
+        self.latents[positions] = before + _clipped(after - before, self.spread) if self.warm else after
 
-    def _distances(self, plan: Plan) -> Iterator[Tensor]:
+    def _distances(self, batching: Batching) -> Iterator[Tensor]:
         """Each batch's mean distance. By Danskin's theorem the latents count as constants in its gradient."""
-        for step, (x, latents) in enumerate(self._projected_batches(plan)):
-            if step == int(_TRAINING_MODE * plan.steps):
+        for step, (x, latents) in enumerate(self._projected_batches(batching)):
+            if step == int(_TRAINING_MODE * batching.steps):
                 self.decoder.eval()
                 self.world.broadcast(self.decoder.buffers())
             latents = latents + self.jitter * self.spread * torch.randn_like(latents)
@@ -215,10 +201,10 @@ class Trainer:
             yield distance
 
 
-def _shortened(move: Tensor, spread: Tensor) -> Tensor:
-    """A young surface is nearly flat along some directions. Full steps along them would swamp all the others."""
-    length = (move / spread).flatten(1).square().mean(1).sqrt()
-    return move * (_LONGEST_MOVE / length).clamp(max=1).view(-1, *[1] * spread.dim())
+def _clipped(step: Tensor, spread: Tensor) -> Tensor:
+    """Early in training the surface is nearly flat along some directions, and steps along them would be huge."""
+    length = (step / spread).flatten(1).square().mean(1).sqrt()
+    return step * (_LONGEST_STEP / length).clamp(max=1).view(-1, *[1] * spread.dim())
 
 
 def _set_modes(flags: dict[nn.Module, bool]) -> None:

@@ -22,7 +22,7 @@ def hidden_cell_errors(
     folds, fills = rng.random(truth.shape).argsort(1) % _FOLDS, np.empty_like(truth)
     for fold in np.unique(folds):
         np.copyto(fills, fill(np.where(folds == fold, np.nan, truth)), where=folds == fold)
-    means = scaling.allowed(scaling.mean)
+    means = scaling.nearest_allowed(scaling.mean)
     guesses = np.stack([fills, np.broadcast_to(np.r_[means, np.zeros(len(scaling.levels))], truth.shape)])
     numeric = np.arange(truth.shape[1]) < scaling.width
     unit = np.r_[np.where(scaling.spread > 0, scaling.spread, 1), np.ones(len(scaling.levels))]

@@ -1,4 +1,4 @@
-"""A table on its way through a fitted surface, which is written back with few changes."""
+"""Writing answers back into a table, while every other cell keeps the text that its file gave it."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _PLAIN_NUMBER = r"-?[0-9]+(?:\.[0-9]+)?"
 
 
 @dataclass(frozen=True)
-class Sheet:
+class TextTable:
     """Every cell as the file has it, in `text`, and the model's columns as `numbers`."""
 
     text: pd.DataFrame
@@ -34,9 +34,8 @@ class Sheet:
                 table[name] = values
                 continue
             cells = np.where(same, text.to_numpy(object), values.to_numpy(object))
-            if (
-                not text[same].str.contains(".", regex=False).any()
-            ):  # Among counts, 12.0 would change the column's type.
+            # Among counts, 12.0 would change the column's type.
+            if not text[same].str.contains(".", regex=False).any():
                 whole = ~same & np.isnan(plain) & (values % 1 == 0).to_numpy() & (values.abs() < 2**53).to_numpy()
                 cells[whole] = [str(int(value)) for value in values[whole]]
             table[name] = cells
