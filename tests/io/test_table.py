@@ -414,6 +414,19 @@ def test_written_formulas_stay_text(tmp_path):
     assert frame["=name"].tolist() == text
 
 
+@pytest.mark.parametrize(
+    ("cells", "prefix"),
+    [
+        (["+44 20 7946 0000", "+442079460000", "+44.20.7946.0000", "+1.202.555.0100", "-1,2,3", "+.", "@ann"], "'"),
+        (["+5", "-123456789", "+12345678.5", "-1,234.5", "-1.234,5", "-12,34,567", "-.5", "-1,5E-03", "+2%", "-"], ""),
+    ],
+    ids=["text", "numbers"],
+)
+def test_signed_text_is_marked_as_text_unless_it_is_a_number(tmp_path, cells, prefix):
+    write_csv(pd.DataFrame({"cell": cells}), tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv", dtype=str)["cell"].tolist() == [prefix + cell for cell in cells]
+
+
 @given(
     st.lists(st.tuples(st.text("aé温Ж ,;\"'=|", min_size=1), st.floats(-1e30, 1e30), st.integers(-9, 9)), min_size=2),
     st.sampled_from([(",", "."), (";", ","), ("\t", "."), ("\t", ",")]),

@@ -7,7 +7,9 @@ import pandas as pd
 from thesis_ext.io.atomic import StrPath, atomic_path
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_HARMLESS = re.compile(r"\s*(?:[+-]?[\d.,]+(?:[eE][+-]?\d+)?%?|-+)\s*")
+_NUMERAL = r"\d+(?:,\d{2,3})*(?:\.\d*)?|\d+(?:\.\d{3})*(?:,\d*)?|[.,]\d+"
+# A signed number or a dash. A plus before eight digits or more is a phone number, from which a spreadsheet drops it.
+_HARMLESS = re.compile(rf"\s*(?:(?!\+\d{{8,}}\s*$)[+-]?(?:{_NUMERAL})(?:[eE][+-]?\d+)?%?|-+)\s*")
 
 
 def write_csv(frame: pd.DataFrame, path: StrPath, *, index: bool = False, header: bool = True) -> None:
