@@ -18,29 +18,60 @@ Names = Sequence[str] | str | None
 
 
 class TableOptions(TypedDict, total=False):
-    """Keywords of `read_table`. One that is absent or None is worked out from the file."""
+    """Keywords of `read_table` and `read_series`. One that is absent or None is worked out from the file.
+
+    Each is also a flag of the commands, which is repeated to give several values. Column names match whatever their
+    case or padding.
+
+    Attributes:
+        encoding: Needed for any but UTF-8, Windows-1252, or UTF-16 or UTF-32 with a byte-order mark.
+        separator: One character, "tab" or "space". Commas, semicolons, tabs, bars and spaces are detected.
+        header: The line that holds the names, from 1. With 0 there is none, and the columns are "column 1", and so on.
+        decimal: The decimal mark, "." or ",".
+        sheet: The sheet to read, in a workbook with several tables.
+        missing: More words and numbers that mean "no value", as a list for all columns or, in Python, a dict by column.
+        keep: Numbers that are data although they look like a sentinel value. "all" keeps every one, and "warn" does so
+            with a warning.
+        numeric: Columns that are measurements although they look like identifiers or times. Identifiers are whole
+            numbers under a name such as "id" or "zip", numbers of 16 digits or more, row counters and, without a time
+            axis, numbers with leading zeros.
+        ignore: Columns that are not measurements.
+        columns: The only columns that are measurements.
+        where: Read only the rows with these cells, as in `{"city": "Oslo"}` or `--where city=Oslo`.
+    """
 
     encoding: str | None
-    separator: str | None  # One character, "tab" or "space".
-    header: int | None  # The line that holds the names, from 1; 0 if there is none.
-    decimal: str | None  # "." or ",".
-    sheet: str | None  # Of a workbook.
-    missing: Missing  # More words and numbers that mean "no value", in every column or by column.
-    keep: Keep  # Numbers that are data although they look like a sentinel. "warn" is "all", with a warning.
-    numeric: Names  # Columns that are measurements, whatever they look like.
-    ignore: Names  # Columns that are not measurements.
-    columns: Names  # The only columns that are measurements.
-    where: Mapping[str, str] | None  # Read only the rows with these cells.
+    separator: str | None
+    header: int | None
+    decimal: str | None
+    sheet: str | None
+    missing: Missing
+    keep: Keep
+    numeric: Names
+    ignore: Names
+    columns: Names
+    where: Mapping[str, str] | None
 
 
 class SeriesOptions(TableOptions, total=False):
-    """Keywords of `read_series`, besides those of `read_table`."""
+    """Keywords of `read_series`, besides those of `TableOptions`.
 
-    time: Names  # The column, or columns, that hold the time.
+    Attributes:
+        time: The column or columns that hold the time. Of several columns of dates, the default is the first with a
+            name such as "date" or "time".
+        date_order: "dmy", "mdy" or "ymd", for dates that all fit more than one order.
+        time_format: A spelling of times that is not recognised, as for `strptime`. Several columns are joined by a
+            space.
+        series: The column or columns that tell several series apart. The index is then (*series, time), with the keys
+            as text.
+        duplicates: How rows with the same time are merged: "mean", "sum", "first" or "last".
+    """
+
+    time: Names
     date_order: DateOrder | None
-    time_format: str | None  # As for strptime, for a spelling that is not recognised.
-    series: Names  # The column, or columns, that tell several series apart.
-    duplicates: Duplicates | None  # How rows with the same time are merged.
+    time_format: str | None
+    series: Names
+    duplicates: Duplicates | None
 
 
 def option(keyword: str, value: str | float) -> str:

@@ -26,7 +26,7 @@ def read_series(path: StrPath, **options: Unpack[SeriesOptions]) -> pd.DataFrame
     With `series`, the columns that tell several series apart, the index is (*series, time).
     Missing values are NaN, and gaps stay gaps: no row is added. Warns when it takes a number such as -9999 to mean
     "missing", or merges or skips rows of data. Raises ValueError, naming the line and the option that settles it,
-    if the file is ambiguous or damaged. docs/reading-tables.md gives the rules and options.
+    if the file is ambiguous or damaged. `TableOptions` and `SeriesOptions` define the options.
     """
     frame, report = _read(path, options)
     for message in report.warnings:

@@ -32,7 +32,10 @@ class Table:
 
 
 def read_table(path: StrPath, **options: Unpack[TableOptions]) -> Table:
-    """Read delimited text, a workbook or Parquet; docs/reading-tables.md gives the rules and options.
+    """Read delimited text, a workbook or Parquet, in the file's order of rows. `TableOptions` defines the options.
+
+    Columns of True and False are labels here, although `read_series` reads them as 1 and 0. A Parquet file's index is
+    a column, unless it only counts the rows. A row of empty cells is skipped, except in a table of nothing but numbers.
 
     Raises ValueError, naming the line and the option that settles it, if the file is ambiguous or damaged.
     """

@@ -9,10 +9,11 @@ from thesis_ext.io.options import Keep, as_list, as_numbers, option
 
 # The customary sentinels: those that are hardly ever a measurement, and those that often are.
 _NINES = (999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999, 99999999)
-_UNLIKELY = {-n for n in (*_NINES, 99.9, 99.99, 999, 999.25, 6999, 7999, 9998, 32767, 32768, *range(1111, 9999, 1111))}
-_UNLIKELY |= {sign * fill for sign in (1, -1) for fill in (1e20, 1e30, 9.96921e36, 9.9e37, 3.4028235e38)}
-_LIKELY = {*_NINES, 99, 99.9, 99.99, 999, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1}
-_LIKELY |= {-1, -9, -9.99, -99, -127, -200, -777, -888, -(2**31)}
+_RARELY_DATA = {-n for n in (*_NINES, 99.9, 99.99, 999, 999.25, 6999, 7999, 9998, 32767, 32768)}
+_RARELY_DATA |= {-n for n in range(1111, 9999, 1111)}
+_RARELY_DATA |= {sign * fill for sign in (1, -1) for fill in (1e20, 1e30, 9.96921e36, 9.9e37, 3.4028235e38)}
+_OFTEN_DATA = {*_NINES, 99, 99.9, 99.99, 999, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1}
+_OFTEN_DATA |= {-1, -9, -9.99, -99, -127, -200, -777, -888, -(2**31)}
 
 
 def spellings(number: float) -> set[float]:
@@ -20,7 +21,7 @@ def spellings(number: float) -> set[float]:
     return {number, float(np.float32(number))} if number % 1 or 1e19 < abs(number) < 3.40283e38 else {number}
 
 
-_CUSTOMARY = {spelling: float(number) for number in _UNLIKELY | _LIKELY for spelling in spellings(number)}
+_CUSTOMARY = {spelling: float(number) for number in _RARELY_DATA | _OFTEN_DATA for spelling in spellings(number)}
 
 
 def find_sentinels(
@@ -50,7 +51,11 @@ def find_sentinels(
 
 
 def _suspects(column: NDArray[np.float64], keep: Collection[float]) -> Iterator[tuple[float, int, bool]]:
-    """Each customary number that lies apart from the other values, with its count and whether it lies far from them."""
+    """Each customary number that lies apart from the other values, with its count and whether it lies far from them.
+
+    Apart is outside their range by over a quarter of its size and three times their spacing at that end. Far is over
+    three times their range away, which for a number that is often real takes ten different values to tell.
+    """
     if not len(column) or not {np.fmin.reduce(column), np.fmax.reduce(column)} & _CUSTOMARY.keys():
         return
     values, counts = np.unique(column[np.isfinite(column)], return_counts=True)
@@ -59,9 +64,9 @@ def _suspects(column: NDArray[np.float64], keep: Collection[float]) -> Iterator[
     for number, count in zip(map(_CUSTOMARY.__getitem__, values[customary]), counts[customary].tolist(), strict=True):
         if not len(others):
             if not -100 < number < 9000:  # A constant -1 or 999 is nothing odd.
-                yield number, count, number in _UNLIKELY
+                yield number, count, number in _RARELY_DATA
             continue
         gap, nearest = max(others[0] - number, number - others[-1]), others[:10] if number < others[0] else others[-10:]
         spacing = np.diff(nearest).max() if len(others) > 1 else max(abs(others[0]), 1)
         if gap > max(abs(number) / 4, 3 * spacing):  # Unlike 999 beside 800, or beside 199, 299 and 499.
-            yield number, count, bool(gap > 3 * np.ptp(others)) and (len(others) >= 10 or number in _UNLIKELY)
+            yield number, count, bool(gap > 3 * np.ptp(others)) and (len(others) >= 10 or number in _RARELY_DATA)

@@ -96,7 +96,10 @@ def month_number(word: str) -> int | None:
 
 
 def read_stamps(cells: pd.Series, order: DateOrder | None, notes: list[str]) -> pd.DatetimeIndex:
-    """Read a column of stamps; see docs/reading-tables.md. Raises ValueError for a bad or ambiguous one."""
+    """Read a column of timestamps. Raises ValueError for a bad or ambiguous one.
+
+    One UTC offset is kept. Offsets that change are converted to UTC, except that daily rows keep their local dates.
+    """
     text, first = as_arrow(cells), cells.iloc[0]
     if iso := re.fullmatch(r"[12]\d{3}-\d\d-\d\d(?:[T ][\d:.]+(Z|[-+]\d\d:?\d\d)?)?", first):
         with suppress(pa.ArrowInvalid):  # Offsets that change, and every error, take the longer way.
