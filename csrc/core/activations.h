@@ -17,6 +17,7 @@ enum class Activation : int32_t {
   kElu,
   kSoftplus,
   kSine,
+  kExp,
   kCount
 };
 
@@ -67,6 +68,9 @@ TX_INLINE Activated<V> activate(V x, [[maybe_unused]] float parameter) {
     return {x > zero ? x : below, x > zero ? one : below + parameter};
   } else if constexpr (kKind == Activation::kSoftplus) {
     return {softplus(parameter * x) / parameter, sigmoid(parameter * x)};
+  } else if constexpr (kKind == Activation::kExp) {
+    const V root = M::exp(0.5f * x);  // The CPU's exp saturates, and this square overflows where torch's does.
+    return {root * root, root * root};
   } else {
     static_assert(kKind == Activation::kSine, "each activation needs a branch in `activate`");
     Activated<V> wave;

@@ -6,7 +6,7 @@
 namespace tx {
 
 // `LossKind` in thesis_ext/_ops/decode.py has the same members. docs/contributing.md says how to add one.
-enum class LossKind : int32_t { kL2, kL1, kHuber, kCount };
+enum class LossKind : int32_t { kL2, kL1, kHuber, kBce, kPoisson, kCount };
 
 struct Loss {
   LossKind kind;
@@ -18,14 +18,29 @@ struct CellLoss {
   V value, slope;  // `slope` is the derivative.
 };
 
-// Both must be zero for a residual of zero, which is what an unobserved cell gets.
+// Half the Poisson deviance. Written in the ratio alone, its rounding errors cancel near a perfect fit.
+template <class V>
+TX_INLINE CellLoss<V> deviance(V mean, V count) {
+  const V ratio = count / mean, value = count * Math<V>::log(ratio) - mean * (ratio - 1.0f);
+  return {lesser(mean, count) > V{} ? value : Math<V>::splat(NAN), 1.0f - ratio};
+}
+
 template <LossKind kKind, class V>
-TX_INLINE CellLoss<V> cell_loss(V residual, [[maybe_unused]] float parameter) {
+TX_INLINE CellLoss<V> cell_loss(V prediction, V target, [[maybe_unused]] float parameter) {
   using M = Math<V>;
+  [[maybe_unused]] const V residual = prediction - target;
+  // These keep the logarithms finite at 0, and at 1, to which a sigmoid rounds.
+  [[maybe_unused]] constexpr float kAboveZero = 1e-12f, kBelowOne = 0x1p-23f;
   if constexpr (kKind == LossKind::kL2) {
     return {residual * residual, 2.0f * residual};
   } else if constexpr (kKind == LossKind::kL1) {
     return {magnitude(residual), residual > V{} ? M::splat(1.0f) : residual < V{} ? M::splat(-1.0f) : V{}};
+  } else if constexpr (kKind == LossKind::kBce) {
+    const CellLoss<V> ones = deviance(prediction + kAboveZero, target + kAboveZero);
+    const CellLoss<V> zeros = deviance(1.0f - prediction + kBelowOne, 1.0f - target + kBelowOne);
+    return {ones.value + zeros.value, ones.slope - zeros.slope};
+  } else if constexpr (kKind == LossKind::kPoisson) {
+    return deviance(prediction + kAboveZero, target + kAboveZero);
   } else {
     static_assert(kKind == LossKind::kHuber, "each loss needs a branch in `cell_loss`");
     const V clamped = clamp(residual, M::splat(-parameter), M::splat(parameter));
@@ -35,12 +50,12 @@ TX_INLINE CellLoss<V> cell_loss(V residual, [[maybe_unused]] float parameter) {
 
 // `cell_loss` for a kind that is known only at run time.
 template <int kIndex = 0, class V>
-TX_INLINE CellLoss<V> apply_loss(const Loss& loss, V residual) {
+TX_INLINE CellLoss<V> apply_loss(const Loss& loss, V prediction, V target) {
   constexpr auto kKind = static_cast<LossKind>(kIndex);
   if constexpr (kIndex + 1 < static_cast<int>(LossKind::kCount)) {
-    if (loss.kind != kKind) return apply_loss<kIndex + 1>(loss, residual);
+    if (loss.kind != kKind) return apply_loss<kIndex + 1>(loss, prediction, target);
   }
-  return cell_loss<kKind>(residual, loss.parameter);
+  return cell_loss<kKind>(prediction, target, loss.parameter);
 }
 
 // Sums over the cells of a row, or over the share of them that one lane or thread takes.
@@ -50,12 +65,13 @@ struct RowLoss {
 
   // Adds a cell, unless its target is NaN, and returns the gradient for its prediction.
   TX_INLINE V add(const Loss& loss, V prediction, V target, V weight) {
-    const V residual = target == target ? prediction - target : V{};
-    const CellLoss<V> cell = apply_loss(loss, residual);
+    prediction = target == target ? prediction : V{};  // A perfect fit, which costs nothing under any loss.
+    target = target == target ? target : V{};
+    const CellLoss<V> cell = apply_loss(loss, prediction, target);
     const V slope = weight * cell.slope;
     value += weight * cell.value;
-    sensitivity += target == target ? magnitude(slope * prediction) : V{};
-    squares += residual * residual;
+    sensitivity += magnitude(slope * prediction);
+    squares += (prediction - target) * (prediction - target);
     return slope;
   }
 };

@@ -57,8 +57,8 @@ class Problem:
     def values(self, latents, prior=0.0):
         points = self.decode(latents)
         predictions = points if self.operators is None else (self.operators.double() @ points[..., None])[..., 0]
-        residual = (predictions - self.targets).masked_fill(self.targets.isnan(), 0)
-        cells = self.loss.value(residual) * (1 if self.weights is None else self.weights)
+        pair = (tensor.masked_fill(self.targets.isnan(), 0) for tensor in (predictions, self.targets.double()))
+        cells = self.loss.value(*pair) * (1 if self.weights is None else self.weights)
         return cells.sum(1) + prior * latents.square().sum(1)
 
     def observed(self, rows=slice(None)):

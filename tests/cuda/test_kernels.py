@@ -71,6 +71,7 @@ def test_the_gradient(device, sizes, rows):
 def test_each_loss_with_weights_and_a_prior(device, kind, shared):
     problem, rows = Problem((5, 20, 37), 9, device), 1 if shared else 9
     problem.loss, problem.weights = make_loss(kind, 0.05), normal(rows, 37).exp()
+    problem.targets.clamp_(*problem.loss.domain or (-math.inf, math.inf))
     check_the_gradient(problem, (normal(rows, 5, seed=1).exp(), normal(rows, 5, seed=2)))
 
 
@@ -95,7 +96,8 @@ def test_diagonal_layers(device, sizes, diagonal):
 @pytest.mark.parametrize("activation", Activation)
 @pytest.mark.parametrize("options", [{}, {"prior": 0.1, "bounds": (-0.5, 0.8)}], ids=["free", "bounded"])
 def test_adam_follows_torch(device, activation, options):
-    problem, stages = Problem((5, 37, 9), 6, device, [activation], activation), [(5, 0.05), (3, 0.01)]
+    hidden = Activation.TANH if activation == Activation.EXP else activation  # exp(exp(x)) outgrows float32's digits.
+    problem, stages = Problem((5, 37, 9), 6, device, [hidden], activation), [(5, 0.05), (3, 0.01)]
     problem.starts.clamp_(-0.5, 0.8)
     found = problem.solve(problem.adam(stages, **options))
     expected = adam_reference(problem.decode, problem.targets.double(), problem.starts.double(), stages, **options)

@@ -8,7 +8,7 @@ from thesis_ext._ops.decode import Prior
 from thesis_ext._ops.descent import Descent, Method
 from thesis_ext._ops.program import Activation, Kind, Op
 
-SMOOTH = [kind for kind in Activation if kind != Activation.LEAKY_RELU]
+SMOOTH = [kind for kind in Activation if kind not in (Activation.LEAKY_RELU, Activation.EXP)]  # exp would overflow.
 
 
 def first_gradients(packed, latents, observed):

@@ -1,6 +1,7 @@
 """Every activation, loss and operation, in each place that defines or uses it. A new one is tested here unasked."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,14 @@ def arguments():
     return torch.cat([magnitudes, -magnitudes])[:, None]
 
 
+def cells(loss):
+    """Columns of predictions and targets, with the ends of a limited domain among them."""
+    if loss.domain is None:
+        return arguments(), torch.zeros_like(arguments())
+    numbers = torch.tensor([0, 1e-9, 1e-3, 0.3, 0.301, 0.5, 0.999, 1, 7, 1e6, 1.001e6])
+    return torch.cartesian_prod(*2 * [numbers[numbers <= loss.domain[1]]]).split(1, dim=1)
+
+
 def with_derivative(function, x):
     x = x.double().requires_grad_()
     y = function(x)
@@ -64,6 +73,7 @@ def alone(activation, device):
 @activations
 def test_an_activation_and_its_derivative_are_torchs(device, activation):
     x, packed = arguments(), alone(activation, device)
+    x = x[ACTIVATIONS[activation](x, PARAMETER)[:, 0] < 1e15]  # The squared distance must not overflow.
     values, derivatives = with_derivative(lambda x: ACTIVATIONS[activation](x, PARAMETER), x)
     assert_close(kernels.decode(packed, x.to(device)).cpu().double(), values, atol=1e-6, rtol=1e-5)
     # Under L1, with the target below the output, the objective's gradient is the activation's derivative.
@@ -88,34 +98,37 @@ def test_an_activation_is_traced_differentiated_and_exported(activation):
 
 @losses
 def test_a_loss_s_derivatives_are_autograd_s(kind):
-    loss, residuals = make_loss(kind, PARAMETER), arguments().double()
-    values, slopes = with_derivative(loss.value, residuals)
-    assert (values >= 0).all() and loss.value(torch.zeros(())) == loss.slope(torch.zeros(())) == 0
-    assert_close(loss.slope(residuals), slopes)
-    assert_close(loss.curvature(residuals), with_derivative(loss.slope, residuals)[1])
+    loss = make_loss(kind, PARAMETER)
+    predictions, targets = (column.double() for column in cells(loss))
+    values, slopes = with_derivative(partial(loss.value, target=targets), predictions)
+    assert (values >= 0).all() and not loss.value(targets, targets).any() and not loss.slope(targets, targets).any()
+    assert_close(loss.slope(predictions, targets), slopes)
+    curvatures = with_derivative(partial(loss.slope, target=targets), predictions)[1]
+    assert_close(loss.curvature(predictions, targets), curvatures)
 
 
 @losses
 def test_a_loss_in_the_kernels_is_its_class_s(device, kind):
-    loss, residuals, packed = make_loss(kind, PARAMETER), arguments().to(device), alone(Activation.IDENTITY, device)
-    observed = Observations(torch.zeros_like(residuals), kind=kind, parameter=loss.parameter)
-    values, slopes = with_derivative(loss.value, residuals)
-    assert_close(kernels.measure(packed, residuals, observed, Prior())[2].double(), values[:, 0], atol=1e-6, rtol=1e-5)
-    assert_close(first_gradients(packed, residuals, observed).double(), slopes, atol=1e-6, rtol=1e-5)
+    loss, packed = make_loss(kind, PARAMETER), alone(Activation.IDENTITY, device)
+    pair = predictions, targets = [column.to(device).contiguous() for column in cells(loss)]
+    observed = Observations(targets, kind=kind, parameter=loss.parameter)
+    errors = kernels.measure(packed, predictions, observed, Prior())[2][:, None] - loss.value(*pair)
+    assert (errors.abs() <= 1e-6 + 1e-5 * loss.value(*pair) + 1e-6 * (predictions - targets).abs()).all()
+    assert_close(first_gradients(packed, predictions, observed), loss.slope(*pair), atol=1e-6, rtol=1e-5)
 
 
 @losses
 def test_a_loss_is_exported(kind):
-    decoder, loss = mlp(3, 12, 20), make_loss(kind, PARAMETER)
-    frozen, x = tx.ManifoldProjection(decoder, loss=loss).freeze(), near(decoder, 4, 3, noise=1)[0]
+    decoder, loss = mlp(3, 12, 20).append(nn.Sigmoid()), make_loss(kind, PARAMETER)
+    frozen, x = tx.ManifoldProjection(decoder, loss=loss).freeze(), near(decoder, 4, 3, noise=1)[0].clamp(0, 1)
     loaded = unpack_archive(frozen.archive)
     assert loaded.loss == loss and torch.equal(loaded.freeze()(x), frozen(x))
 
 
 def test_a_subclass_of_a_loss_is_not_taken_for_its_parent():
     class Quartic(tx.Huber):
-        def value(self, residual):
-            return residual**4
+        def value(self, prediction, target):
+            return (prediction - target) ** 4
 
     with pytest.raises(TypeError, match=r"the subclass Quartic.*pass a function"):
         tx.ManifoldProjection(mlp(2, 5), loss=Quartic())

@@ -38,7 +38,7 @@ def test_activations_are_accurate_over_their_whole_range(activation):
     actual = kernels.decode(pack(chain(layers)), x)
     floor = 1e-6 if activation in (Activation.GELU, Activation.GELU_TANH, Activation.SINE) else 1e-30
     assert_close(
-        actual.double(), interpret(chain(in_float64(layers)), x.double()), atol=floor, rtol=1e-5, equal_nan=True
+        actual, interpret(chain(in_float64(layers)), x.double()).float(), atol=floor, rtol=1e-5, equal_nan=True
     )
 
 

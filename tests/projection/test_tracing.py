@@ -325,6 +325,14 @@ def test_operators_on_large_points(operator):
     check(lambda m, t: m.dense("a", t, 48 * 48).tanh(), operator=operator)
 
 
+@pytest.mark.parametrize("transform", [torch.fft.rfft2, lambda images: torch.fft.fftshift(torch.fft.fft2(images), 1)])
+def test_fourier_coefficients(transform):
+    def measure(points):
+        return torch.view_as_real(transform(points.view(-1, 6, 8))[:, ::2])
+
+    check(lambda m, t: m.dense("a", t, 48).tanh(), operator=measure)
+
+
 def test_an_affine_operator_with_a_large_offset():
     decoder, latents = Net(lambda m, t: 101325 + 3000 * m.dense("a", t, 9)), normal(5, 3)
 

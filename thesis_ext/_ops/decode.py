@@ -16,6 +16,8 @@ class LossKind(IntEnum):
     L2 = 0
     L1 = 1
     HUBER = 2
+    BCE = 3
+    POISSON = 4
 
 
 class Prior(NamedTuple):

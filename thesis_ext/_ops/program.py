@@ -29,6 +29,7 @@ class Activation(IntEnum):
     ELU = 7
     SOFTPLUS = 8
     SINE = 9
+    EXP = 10
 
 
 class Kind(IntEnum):

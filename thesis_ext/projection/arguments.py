@@ -141,6 +141,10 @@ def flatten(
     # The common case is no NaN and no infinity. A `sync_free` call cannot look, and must suit any data.
     sync_free = sync_free or cuda.is_capturing(x.device)
     complete = not sync_free and math.isfinite(targets.sum().item())
+    if isinstance(loss := inspection.problem.loss, CellLoss) and loss.domain and not sync_free:
+        _check_domain("x", targets, loss)
+        if operator is None:
+            _check_domain("the predictions", inspection.predictions, loss, "; end the decoder with a sigmoid or an exp")
     if weight is not None:
         weight = _broadcast("weight", weight, leading, shape, like).reshape(-1, cells)
         weight = weight if sync_free else _checked_weight(weight, targets)  # The kernel then fails a bad row.
@@ -215,6 +219,19 @@ def _broadcast(name: str, tensor: Tensor, leading: tuple[int, ...], shape: tuple
     if math.prod(tensor.shape[:split]) == 1:
         whole = tensor.reshape(tensor.shape[split:]).expand(1, *shape)
     return whole.reshape(-1, *shape).contiguous()
+
+
+def _check_domain(name: str, values: Tensor, loss: CellLoss, remedy: str = "") -> None:
+    """Infinities are left to fail their own rows."""
+    assert loss.domain is not None
+    if not values.numel():
+        return
+    least, most = (bound.item() for bound in values.detach().nan_to_num(0.0, 0.0, 0.0).aminmax())
+    if least < loss.domain[0] or most > loss.domain[1]:
+        raise ValueError(
+            f"expected {name} within {list(loss.domain)} under loss={loss.kind.name.lower()!r}, "
+            f"got {least if least < loss.domain[0] else most:.3g}{remedy}"
+        )
 
 
 def _checked_weight(weight: Tensor, targets: Tensor) -> Tensor:

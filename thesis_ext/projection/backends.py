@@ -161,7 +161,7 @@ class _AutogradEvaluator(NamedTuple):
             chosen = batch if everyone else batch.select((jobs // descent.starts).to(device))
             # Gathering a matrix for each row costs as much as evaluating it, so a few jobs may idle first.
             idle = 0 if chosen.operator is None else len(jobs) // 4
-            for _ in range(min(until, _steps_between_looks(descent.method))):
+            for _ in range(min(until, _steps_between_syncs(descent.method))):
                 values, sensitivities, gradients = _evaluate(self.problem, descent.trials(jobs).to(device), chosen)
                 stopped = descent.step(jobs, values.to(place), sensitivities.to(place), gradients.to(place), until)
                 if stopped is not None and stopped > idle:
@@ -191,7 +191,7 @@ def _evaluate(problem: Problem, latents: Tensor, batch: Batch) -> tuple[Tensor, 
     return values, (slopes * predictions.reshape(slopes.shape)).abs_().nansum(1), gradients.contiguous()
 
 
-def _steps_between_looks(method: Method) -> int:
+def _steps_between_syncs(method: Method) -> int:
     """Looking at which jobs still run makes the host wait for a GPU. Meanwhile, stopped jobs ignore further steps."""
     if not method.on_gpu:
         return method.max_evaluations

@@ -57,7 +57,7 @@ class DefaultPrior(NamedTuple):
         enough = _enough_cells(batch, len(spread), problem.operator is not None)
         return PriorRule(enough, self.mean(batch), spread, latents[:_SAMPLE], _NOISE_SHARE, _FAR, _SLACK)
 
-    def doubts(self, problem: Problem, batch: Batch, latents: Tensor) -> Tensor:
+    def is_underdetermined(self, problem: Problem, batch: Batch, latents: Tensor) -> Tensor:
         """(rows,): where the answer without a prior is under-determined, and shows it."""
         dim = latents.shape[1]
         far = self._deviation(batch, latents) > _FAR
@@ -73,7 +73,7 @@ class DefaultPrior(NamedTuple):
         strengths = (noise[:, None] / self.typical.spread.square()).log2().round().exp2()
         return batch._replace(prior=strengths, prior_mean=self.mean(batch)), misfit + _SLACK * count * noise
 
-    def holds(self, batch: Batch, latents: Tensor) -> Tensor:
+    def is_plausible(self, batch: Batch, latents: Tensor) -> Tensor:
         """(rows,): False where the observations keep the latent far in spite of the prior, and so refute it."""
         return self._deviation(batch, latents) <= 2 * _FAR
 

@@ -172,9 +172,9 @@ def _solve(block: Block, latents: Tensor, predictions: Tensor, slope: Tensor, rh
         whole = torch.stack([multiply(axis) for axis in axes], dim=1)
         return hessian.solve_directly(hessian.Hessians(torch.zeros_like(whole).cpu().double(), whole), rhs, free)
 
-    residuals = batch.residuals(predictions)
-    slopes = block.loss_scale * batch.weigh(loss.slope(residuals))
-    curvatures = block.loss_scale * batch.weigh(loss.curvature(residuals)).masked_fill(batch.targets.isnan(), 0)
+    pair = batch.compared(predictions)
+    slopes = block.loss_scale * batch.weigh(loss.slope(*pair))
+    curvatures = block.loss_scale * batch.weigh(loss.curvature(*pair)).masked_fill(batch.targets.isnan(), 0)
     if block.layers is not None:
         parts = hessian.mlp_hessians(block.layers, latents.detach(), slopes, curvatures)
     else:

@@ -20,6 +20,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor, float], Tensor]] = {
     Activation.ELU: functional.elu,
     Activation.SOFTPLUS: functional.softplus,
     Activation.SINE: lambda x, _: x.sin(),
+    Activation.EXP: lambda x, _: x.exp(),
 }
 
 

@@ -1,4 +1,4 @@
-"""The losses that the kernels can run, as functions of one cell's residual. csrc/core/loss.h has the same in C++."""
+"""The losses that the kernels can run, each a function of one cell. csrc/core/loss.h has the same in C++."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,6 +17,7 @@ class CellLoss(ABC):
     """Each subclass is a frozen dataclass with at most one field. docs/contributing.md says how to add one."""
 
     kind: ClassVar[LossKind]
+    domain: ClassVar[tuple[float, float] | None] = None  # Of the predictions and the targets, if it is limited.
 
     @property
     def parameter(self) -> float:
@@ -25,15 +26,15 @@ class CellLoss(ABC):
         return float(parameter)
 
     @abstractmethod
-    def value(self, residual: Tensor) -> Tensor:
-        """The loss of each cell. It is never negative, and is zero where the residual is."""
+    def value(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The loss of each cell. It is never negative, and is zero where the prediction equals the target."""
 
     @abstractmethod
-    def slope(self, residual: Tensor) -> Tensor:
-        """The first derivative."""
+    def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The first derivative in the prediction."""
 
     @abstractmethod
-    def curvature(self, residual: Tensor) -> Tensor:
+    def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The second derivative."""
 
 
@@ -41,28 +42,28 @@ class CellLoss(ABC):
 class L2(CellLoss):
     kind = LossKind.L2
 
-    def value(self, residual: Tensor) -> Tensor:
-        return residual * residual
+    def value(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return (prediction - target).square()
 
-    def slope(self, residual: Tensor) -> Tensor:
-        return residual + residual
+    def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return 2 * (prediction - target)
 
-    def curvature(self, residual: Tensor) -> Tensor:
-        return torch.full_like(residual, 2)
+    def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return torch.full_like(prediction, 2)
 
 
 @dataclass(frozen=True)
 class L1(CellLoss):
     kind = LossKind.L1
 
-    def value(self, residual: Tensor) -> Tensor:
-        return residual.abs()
+    def value(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return (prediction - target).abs()
 
-    def slope(self, residual: Tensor) -> Tensor:
-        return residual.sign()
+    def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return (prediction - target).sign()
 
-    def curvature(self, residual: Tensor) -> Tensor:
-        return torch.zeros_like(residual)
+    def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return torch.zeros_like(prediction)
 
 
 @dataclass(frozen=True)
@@ -79,19 +80,73 @@ class Huber(CellLoss):
         if isinstance(self.delta, bool) or not isinstance(self.delta, Real) or not 0 < self.delta < math.inf:
             raise ValueError(f"expected Huber's delta to be a finite number above 0, got {self.delta!r}")
 
-    def value(self, residual: Tensor) -> Tensor:
+    def value(self, prediction: Tensor, target: Tensor) -> Tensor:
+        residual = prediction - target
         clamped = residual.clamp(-self.delta, self.delta)
         return clamped * (2 * residual - clamped)
 
-    def slope(self, residual: Tensor) -> Tensor:
-        return 2 * residual.clamp(-self.delta, self.delta)
+    def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return 2 * (prediction - target).clamp(-self.delta, self.delta)
 
-    def curvature(self, residual: Tensor) -> Tensor:
-        return 2 * (residual.abs() <= self.delta).to(residual.dtype)
+    def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return 2 * ((prediction - target).abs() <= self.delta).to(prediction.dtype)
+
+
+@dataclass(frozen=True)
+class Poisson(CellLoss):
+    """Half the deviance: the negative log-likelihood of a count, less its least value."""
+
+    kind, domain = LossKind.POISSON, (0, math.inf)
+
+    def value(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return _deviance(*_of_ones(prediction, target))
+
+    def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
+        mean, count = _of_ones(prediction, target)
+        return 1 - count / mean
+
+    def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
+        mean, count = _of_ones(prediction, target)
+        return count / mean.square()
+
+
+@dataclass(frozen=True)
+class Bce(CellLoss):
+    """The binary cross-entropy less the target's entropy, which is the sum of the ones' and the zeros' deviances."""
+
+    kind, domain = LossKind.BCE, (0, 1)
+
+    def value(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return Poisson().value(prediction, target) + _deviance(*_of_zeros(prediction, target))
+
+    def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
+        mean, count = _of_zeros(prediction, target)
+        return Poisson().slope(prediction, target) - (1 - count / mean)
+
+    def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
+        mean, count = _of_zeros(prediction, target)
+        return Poisson().curvature(prediction, target) + count / mean.square()
+
+
+def _deviance(mean: Tensor, count: Tensor) -> Tensor:
+    """Written in the ratio alone, its rounding errors cancel near a perfect fit."""
+    ratio = count / mean
+    return count * ratio.log() - mean * (ratio - 1)
+
+
+def _of_ones(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the count, shifted to keep their logarithms finite at 0."""
+    return prediction + 1e-12, target + 1e-12
+
+
+def _of_zeros(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the other outcome. A larger shift is needed, since a sigmoid rounds to 1."""
+    shift = torch.finfo(prediction.dtype).eps
+    return 1 - prediction + shift, 1 - target + shift
 
 
 Loss = CellLoss | Callable[[Tensor, Tensor], Tensor]
-_NAMED: dict[str, CellLoss] = {"l2": L2(), "l1": L1()}
+_NAMED: dict[str, CellLoss] = {"l2": L2(), "l1": L1(), "bce": Bce(), "poisson": Poisson()}
 _CLASSES: dict[LossKind, Any] = {loss.kind: loss for loss in CellLoss.__subclasses__()}
 
 
@@ -112,4 +167,5 @@ def resolve_loss(loss: object) -> Loss:
         )
     if isinstance(loss, CellLoss) or (callable(loss) and not isinstance(loss, type)):
         return loss
-    raise ValueError(f"expected loss to be 'l2', 'l1', Huber(delta) or a function of (prediction, x), got {loss!r}")
+    named = ", ".join(map(repr, _NAMED))
+    raise ValueError(f"expected loss to be {named}, Huber(delta) or a function of (prediction, x), got {loss!r}")

@@ -14,10 +14,17 @@ _MOST_GROWTH = 4  # Nor may a call make many more than that, since the matrix is
 _STEP = 2.0**24  # So long that the operator's offset is lost in its rounding, and not the other way round.
 
 # Each of these is affine in any one of its arguments.
-_AFFINE = named(
+_AFFINE = {
+    getattr(torch.fft, name)
+    for name in (
+        "fftshift",
+        "ifftshift",
+        *(f"{kind}fft{dims}" for kind in ("", "i", "r", "ir") for dims in ("", 2, "n")),
+    )
+} | named(
     None,
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone", "permute", "transpose"),
-    *("__getitem__", "index_select", "flip", "roll", "pad", "sum", "mean", "cumsum", "diff"),
+    *("__getitem__", "index_select", "flip", "roll", "pad", "sum", "mean", "cumsum", "diff", "view_as_real"),
     *("add", "sub", "neg", "mul", "matmul", "mm", "einsum", "linear", "conv1d", "conv2d", "conv3d", "interpolate"),
     *(f"{kind}avg_pool{dims}d" for kind in ("", "adaptive_") for dims in (1, 2, 3)),
 ).keys()

@@ -96,8 +96,8 @@ class Planner:
         fused = self.fused_for(own_operator)
         cheap = self.frozen or (fused is not None and fused.sites == 1)
         few_rows = not cheap and _ROWS_SAVED * batch.targets.shape[0] < _SURVEY_ROWS + 4 * dim
-        unread = sync_free or (fused is not None and fused.model.on_gpu)  # So the layer agrees with its frozen form.
-        has_zeros, uneven = (False, False) if batch.weight is None else inspect_weights(batch.weight, unread)
+        unchecked = sync_free or (fused is not None and fused.model.on_gpu)  # So the layer agrees with its frozen form.
+        has_zeros, uneven = (False, False) if batch.weight is None else inspect_weights(batch.weight, unchecked)
         incomplete = has_zeros or not batch.complete
         weighted, has_mean = batch.weight is not None, batch.prior_mean is not None
         return Request(batch.init is not None, own_operator, has_mean, weighted, incomplete, too_few, uneven, few_rows)

@@ -52,6 +52,14 @@ class Batch(NamedTuple):
         difference = predictions.reshape(self.targets.shape) - self.targets
         return difference if self.complete else difference.masked_fill(self.targets.isnan(), 0)
 
+    def compared(self, predictions: Tensor) -> tuple[Tensor, Tensor]:
+        """The flat predictions and the targets. Both are zero, which is a perfect fit, where one is not observed."""
+        predictions = predictions.reshape(self.targets.shape)
+        if self.complete:
+            return predictions, self.targets
+        hidden = self.targets.isnan()
+        return predictions.masked_fill(hidden, 0), self.targets.masked_fill(hidden, 0)
+
     def weigh(self, cells: Tensor) -> Tensor:
         return cells if self.weight is None else cells * self.weight
 
@@ -109,7 +117,7 @@ class Problem(NamedTuple):
     def misfit(self, predictions: Tensor, batch: Batch) -> Tensor:
         """(rows,): the weighted loss over the observed cells."""
         if isinstance(self.loss, CellLoss):
-            return batch.weigh(self.loss.value(batch.residuals(predictions))).sum(1)
+            return batch.weigh(self.loss.value(*batch.compared(predictions))).sum(1)
         targets = batch.targets.reshape(predictions.shape)
         hidden = None if batch.complete else ~targets.isfinite()
         if hidden is not None:
@@ -128,8 +136,8 @@ class Problem(NamedTuple):
         """The misfit, and its gradient for the predictions, (rows, cells). Neither has a graph."""
         predictions = predictions.detach()
         if isinstance(self.loss, CellLoss):
-            residuals = batch.residuals(predictions)
-            return batch.weigh(self.loss.value(residuals)).sum(1), batch.weigh(self.loss.slope(residuals))
+            pair = batch.compared(predictions)
+            return batch.weigh(self.loss.value(*pair)).sum(1), batch.weigh(self.loss.slope(*pair))
         with torch.enable_grad():
             values = self.misfit(predictions.requires_grad_(), batch)
             if not values.requires_grad:

@@ -22,9 +22,9 @@ class Request(NamedTuple):
     few_rows: bool = False  # Too few to repay a survey, unless the decoder is a fused MLP.
 
 
-def inspect_weights(weight: Tensor, unread: bool) -> tuple[bool, bool]:
-    """Whether any weight is zero, and whether a row's are very uneven. If they stay `unread`, both may be so."""
-    if unread:
+def inspect_weights(weight: Tensor, unchecked: bool) -> tuple[bool, bool]:
+    """Whether any weight is zero, and whether a row's are very uneven. If they stay `unchecked`, both may be so."""
+    if unchecked:
         return True, True
     logs = weight.log()
     has_zeros = not math.isfinite(logs.sum().item())

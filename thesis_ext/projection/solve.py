@@ -140,14 +140,16 @@ def _regularise(
     plan: Plan, prior: DefaultPrior, problem: Problem, batch: Batch, starts: Tensor, free: Solution
 ) -> Solution:
     """Solve the under-determined rows again, under the default prior. `free` has their answers without one."""
-    doubtful, strengths = prior.doubts(problem, batch, free.latents), torch.zeros_like(free.latents)
-    if not len(rows := doubtful.nonzero()[:, 0]):
+    needs_prior, strengths = prior.is_underdetermined(problem, batch, free.latents), torch.zeros_like(free.latents)
+    if not len(rows := needs_prior.nonzero()[:, 0]):
         return free._replace(prior=strengths)
     batch, limit = prior.apply(problem, plan.backend, batch.select(rows), free.objective[rows])
-    held = _descend(plan, problem, batch, starts[rows])
-    spent = free.evaluations[rows] + held.evaluations
-    fits = (held.objective - batch.penalty(held.latents) <= limit) & prior.holds(batch, held.latents)
-    for into, values in zip((*free[:6], strengths), (*held[:6], batch.prior), strict=True):
+    regularised = _descend(plan, problem, batch, starts[rows])
+    spent = free.evaluations[rows] + regularised.evaluations
+    fits = (regularised.objective - batch.penalty(regularised.latents) <= limit) & prior.is_plausible(
+        batch, regularised.latents
+    )
+    for into, values in zip((*free[:6], strengths), (*regularised[:6], batch.prior), strict=True):
         assert values is not None
         into[rows] = values.where(fits.view(-1, *[1] * (values.dim() - 1)), into[rows])
     free.evaluations[rows] = spent

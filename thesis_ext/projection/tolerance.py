@@ -35,19 +35,24 @@ def choose_method(
     make = partial(Method, bounds=space.bounds, non_negative=known_loss)
     if isinstance(solver, AdamSolver):
         return make("adam", *where, max_evaluations=solver.steps + 1, schedule=solver.schedule())
-    table, (budget, tolerance) = None, solver.limits(outputs, space.dtype)
+    preconditioner, (budget, tolerance) = None, solver.limits(outputs, space.dtype)
     close_fit = CLOSE_FIT
     if survey and space.dim <= MOST_PRECONDITIONED:
-        table = survey.preconditioner
+        preconditioner = survey.preconditioner
         if solver.tol is None and tolerance > _TIGHTEST:
             tolerance = min(tolerance, max(_TIGHTEST, _CAUTION * math.sqrt(survey.reliability)))
             close_fit = close_fit if survey.reliability >= _RELIABLE else _UNRELIABLE_CLOSE_FIT
     elif space.dim <= MOST_PRECONDITIONED and (given := typical_anchors(space, anchors)):
-        table = given.spread.square().diag()
+        preconditioner = given.spread.square().diag()
     if solver.tol is None and (not known_loss or loss == L1() or request.own_operator):
         tolerance = min(tolerance, _ROUGH_TOLERANCE if survey else _UNSURVEYED_TOLERANCE)
     if solver.tol is None and request.uneven:
         tolerance = min(tolerance, _TIGHTEST)
     return make(
-        "quasi_newton", *where, max_evaluations=budget, tolerance=tolerance, close_fit=close_fit, preconditioner=table
+        "quasi_newton",
+        *where,
+        max_evaluations=budget,
+        tolerance=tolerance,
+        close_fit=close_fit,
+        preconditioner=preconditioner,
     )

@@ -43,6 +43,7 @@ READERS: dict[Any, Reader] = {
     **named(partial(elementwise.activation, Activation.TANH), "tanh"),
     **named(partial(elementwise.activation, Activation.SILU), "silu"),
     **named(partial(elementwise.activation, Activation.SINE), "sin"),
+    **named(partial(elementwise.activation, Activation.EXP), "exp"),
     **named(elementwise.cos, "cos"),
     **named(elementwise.leaky_relu, "leaky_relu"),
     **named(elementwise.elu, "elu"),
