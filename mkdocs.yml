@@ -20,7 +20,7 @@ nav:
       - CUDA kernels: cuda.md
   - API reference:
       - Projection: api/projection.md
-      - Surfaces: api/surfaces.md
+      - Surfaces and tables: api/surfaces.md
       - Robustness: api/robustness.md
       - Bottleneck: api/bottleneck.md
       - Forecasting: api/forecasting.md
