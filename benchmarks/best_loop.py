@@ -62,6 +62,11 @@ def tune(objective, start, goal, sample=None):
     return best(high)[1], time.perf_counter() - began
 
 
+def with_steps(steps, objective, start):
+    """The best loop of this length."""
+    return _best([Loop(steps, *setting) for setting in itertools.product(RATES, BETAS)], objective, start)[0][1]
+
+
 def _best(loops, objective, start):
     """(mean objective, loop) for each, the best first."""
     return sorted((loop.run(objective, start).mean().nan_to_num(math.inf).item(), loop) for loop in loops)

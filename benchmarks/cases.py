@@ -25,11 +25,9 @@ class Case(NamedTuple):
             predictions = operator(predictions)
         elif operator is not None:
             predictions = measured(predictions, operator)
-        if isinstance(loss, tx.Huber):
-            cells = 2 * functional.huber_loss(predictions, self.x, reduction="none", delta=loss.delta)
-        else:
-            cells = (predictions - self.x).abs() if loss == "l1" else (predictions - self.x).square()
-        total = (cells * self.arguments["weight"] if "weight" in self.arguments else cells).flatten(1).sum(1)
+        cells = cell_losses(loss, predictions, self.x)
+        weight = self.arguments.get("weight", self.arguments.get("mask"))
+        total = (cells if weight is None else cells * weight).flatten(1).sum(1)
         return total + self.options["prior"] * latents.square().flatten(1).sum(1) if "prior" in self.options else total
 
     def starter(self):
@@ -49,6 +47,18 @@ class Case(NamedTuple):
             return tuple(tensor[chosen] for tensor in value) if isinstance(value, tuple) else value[chosen]
 
         return self._replace(x=self.x[chosen], arguments={name: of_rows(v) for name, v in self.arguments.items()})
+
+
+def cell_losses(loss, predictions, x):
+    if isinstance(loss, tx.Huber):
+        return 2 * functional.huber_loss(predictions, x, reduction="none", delta=loss.delta)
+    if loss == "bce":
+        return functional.binary_cross_entropy(predictions, x, reduction="none")
+    if loss == "poisson":
+        return predictions - x + x * (x.clamp(min=1) / predictions).log()
+    if callable(loss):
+        return loss(predictions, x)
+    return (predictions - x).abs() if loss == "l1" else (predictions - x).square()
 
 
 def measured(points, matrix):
@@ -141,10 +151,18 @@ def variances(trained, images, labels):
     return _vae(trained, "a variance for each pixel", x, {"prior": 1}, weight=deviations**-2)
 
 
+def inpainting(trained, images, labels):
+    return _vae(trained, "half the pixels hidden", images, {"prior": 0.02}, mask=normal(*images.shape) > 0)
+
+
+def cross_entropy(trained, images, labels):
+    return _vae(trained, "binary pixels, cross-entropy", (images > 0.5).float(), {"loss": "bce", "prior": 0.5})
+
+
 def spatial(trained, images, labels):
     x, arguments = decoders.padded(images[:1]), {"init": torch.zeros(1, 4, 8, 8)}
     return Case("a 4 × 8 × 8 latent from init", trained("spatial")[0], (4, 8, 8), x, {"prior": 1e-2}, arguments)
 
 
 COMMON = [residual, siren, rescaled, conditional, deep_sdf, dcgan, shared_matrix, huber, l1, variances]
-CASES = [thesis, vae, wide, *COMMON, upsampling, own_matrices, super_resolution, spatial]
+CASES = [thesis, vae, wide, *COMMON, inpainting, cross_entropy, upsampling, own_matrices, super_resolution, spatial]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import thesis_ext as tx
-from benchmarks import best_loop, cases, decoders, in_jax, peers
+from benchmarks import best_loop, cases, decoders, in_jax, peers, untuned
 from tests.projection.decoders import mlp, normal
 from thesis_ext.projection.reference import adam_reference
 
@@ -89,6 +89,52 @@ def test_batch(measure, prepared, long_run, make, contender):
         check = functools.partial(check_ours, case, long_run=long_run(make))
         (result,) = measure(title, f"thesis-ext, {contender}", run, check)
         assert gap(result.objective, long_run(make)) <= 0.01
+
+
+@functools.cache
+def prepare_untuned(make):
+    torch.manual_seed(0)
+    case = make()
+    start, result = case.starter()(case.x), case.layer().solve(case.x, **case.arguments)
+    assert result.fused == ("autograd" not in case.title)
+    return case, start, best_loop.tune(case.objective, start, case.objective(result.latents).mean().item())[0]
+
+
+@pytest.mark.parametrize("contender", ["thesis-ext", "best loop"])
+@pytest.mark.parametrize("make", untuned.CASES, ids=lambda make: make.__name__)
+def test_untuned(measure, make, contender):
+    case, start, loop = prepare_untuned(make)
+    title, layer = f"Untuned problems: {case.title}, batch {len(case.x)}", case.layer()
+    if contender == "best loop":
+        measure(title, f"best loop, {loop}", lambda: loop.run(case.objective, start), describe)
+    else:
+        check = functools.partial(check_ours, case, long_run=loop._replace(steps=600).run(case.objective, start))
+        measure(title, contender, lambda: [layer.solve(case.x, **case.arguments)], check)
+
+
+@pytest.mark.parametrize(
+    ("contender", "effort"),
+    [
+        *(("thesis-ext", tolerance) for tolerance in (0.1, 0.03, 0.01, 0.003, None)),
+        *(("best loop", steps) for steps in (3, 6, 12, 24, 48)),
+        *(("usual loop", (steps, restarts)) for steps, restarts in [(30, 1), (60, 1), (100, 1), (100, 2), (100, 4)]),
+    ],
+    ids=str,
+)
+def test_objective_against_time(measure, trained, mnist, contender, effort):
+    case = cases.thesis(trained, mnist[1][:250], None)
+    if contender == "best loop":
+        starter = case.starter()
+        loop = best_loop.with_steps(effort, case.objective, starter(case.x))
+        run = lambda: loop.run(case.objective, starter(case.x))  # noqa: E731
+    elif contender == "usual loop":
+        adam = peers.TUNED._replace(steps=effort[0], restarts=effort[1])
+        distances = peers.eager(case.decoder, *adam.spread(case.x, 10), adam)
+        run = lambda: distances().square()  # noqa: E731
+    else:
+        layer = case._replace(options=case.options | {"solver": tx.QuasiNewtonSolver(tol=effort)}).layer()
+        run = lambda: layer.solve(case.x).objective  # noqa: E731
+    measure(f"Plot: {case.title}, 250 MNIST images", f"{contender}, {effort}", run, describe)
 
 
 @pytest.mark.parametrize("contender", ["frozen", "not frozen", "best loop", "best loop in JAX"])

@@ -60,7 +60,7 @@ def describe(distances):
 
 
 def thesis_problem(trained, images, note=""):
-    case = f"Projection: thesis decoder, {len(images):,} MNIST image{'s' * (len(images) > 1)}{note}"
+    case = f"Other peers and shapes: thesis decoder, {len(images):,} MNIST image{'s' * (len(images) > 1)}{note}"
     return Problem(case, trained("thesis")[0], images, 10, TUNED)
 
 
@@ -107,7 +107,7 @@ def random_problem(sizes, activation, rows):
     decoder = mlp(*sizes, activation=activation).requires_grad_(False)
     for module in decoder[::2]:
         module.weight *= 2  # As in a trained network, the signal keeps its size from layer to layer.
-    case = f"Projection: {'-'.join(map(str, sizes))} {activation.__name__}, batch {rows:,}"
+    case = f"Other peers and shapes: {'-'.join(map(str, sizes))} {activation.__name__}, batch {rows:,}"
     return case, decoder, near(decoder, rows, sizes[0], noise=0.1)[0], sizes[0]
 
 
@@ -178,7 +178,7 @@ def test_adam_solver_against_the_machines_matrix_product(measure, trained, conte
 @pytest.mark.parametrize("contender", ["15 eager Adam steps", OURS])
 def test_backward(measure, trained, mnist, contender):
     (decoder, codes), x = trained("thesis"), mnist[1][:1000].clone()
-    case = "Projection: backward pass to the input and weights, thesis decoder, batch 1,000"
+    case = "Other peers and shapes: backward pass to the input and weights, thesis decoder, batch 1,000"
     if contender == OURS:
         layer = tx.ManifoldProjection(copy.deepcopy(decoder).requires_grad_(), anchors=codes)
         inputs = [x.requires_grad_(), *layer.parameters()]
@@ -199,7 +199,7 @@ def test_the_overhead_of_a_call(measure, start, contender):
     layer = tx.ManifoldProjection(mlp(8, 16, 20).requires_grad_(False), solver=tx.QuasiNewtonSolver(max_evaluations=1))
     layer, x, init = layer.freeze() if contender == "frozen" else layer, normal(1, 20), normal(1, 8)
     run = functools.partial(layer.solve, x, init=init if start == "init" else None)
-    case = f"Projection: one evaluation of 8-16-20 on one point, from {start}"
+    case = f"Other peers and shapes: one evaluation of 8-16-20 on one point, from {start}"
     measure(case, f"{OURS}, {contender}", run, lambda result: describe(result.distance), memory=False)
 
 
@@ -207,34 +207,11 @@ def test_a_million_points(measure, benchmark):
     decoder = random_problem((4, 64, 64), nn.Tanh, 1)[1]
     x, layer = near(decoder, 1_000_000, 4)[0], tx.ManifoldProjection(decoder)
     result = measure(
-        "Projection: 4-64-64 Tanh, a million points", OURS, lambda: layer.solve(x), lambda r: describe(r.distance)
+        "Other peers and shapes: 4-64-64 Tanh, a million points",
+        OURS,
+        lambda: layer.solve(x),
+        lambda r: describe(r.distance),
     )
     working = (benchmark.extra_info["peak_mb"] or 0) - sum(tensor.nbytes for tensor in result[:-1]) / 2**20
     benchmark.extra_info["quality"] += f"; {working:.0f} MB beyond the output"
     assert working < 300
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [
-        *(Adam(steps, 0.3, restarts) for steps, restarts in [(15, 1), (30, 1), (60, 1), (100, 2), (100, 4)]),
-        0.1,
-        0.03,
-        0.01,
-        0.003,
-        None,
-    ],
-    ids=str,
-)
-def test_distance_against_time(measure, trained, mnist, setting):
-    """The README's plot: Adam with more and more steps, and the layer with a tighter and tighter tolerance."""
-    (decoder, codes), x = trained("thesis"), mnist[1][:250]
-    if isinstance(setting, Adam):
-        name, run = f"eager Adam, {setting}", peers.eager(decoder, *setting.spread(x, 10), setting)
-    else:
-        layer = tx.ManifoldProjection(decoder, solver=tx.QuasiNewtonSolver(tol=setting), anchors=codes)
-        name, run = (
-            f"{OURS}, {f'tol {setting}' if setting else 'default'}",
-            lambda: layer.solve(x).distance,
-        )
-    measure("Plot: thesis decoder, 250 MNIST images", name, run, describe)
