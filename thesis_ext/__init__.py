@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .surface.training import fit_surface as fit_surface
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBPACKAGES = ("bounds", "robustness")
 _HOMES = {
