@@ -166,9 +166,9 @@ def test_forecasts_are_finite_and_ordered_whatever_is_missing(seed, rows, horizo
     assert forecast.eval("lower <= mean <= upper").all()
 
 
-def test_a_beta_that_collapses_the_code_is_refused_or_reported():
+def test_a_beta_that_collapses_the_latent_is_refused_or_reported():
     frame = squared_driver(500)
-    with pytest.raises(ValueError, match="collapses the code"):
+    with pytest.raises(ValueError, match="collapses the latent"):
         Forecaster("y", 2, beta=100).fit(frame)
     forecaster = Forecaster("y", 2, beta=[100]).fit(frame)
     assert "collapsed" in forecaster.describe() and forecaster.report_["beta"] is None

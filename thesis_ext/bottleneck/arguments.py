@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import cuda
-from .._ops.bottleneck import MISSING_LABEL
-from .modes import can_read, is_mapped
+from thesis_ext._ops import cuda
+from thesis_ext._ops.bottleneck import MISSING_LABEL
+from thesis_ext.bottleneck.modes import can_read, is_mapped
 
 
 def checked(name: str, tensor: Tensor, leading: torch.Size | None, width: int, like: Tensor) -> Tensor:

@@ -6,17 +6,24 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .._checks import whole_number
-from .._hooks import has_global_hooks
-from .._ops.bottleneck import LossInputs, bottleneck_predict, kernel_obstacle, read_sizes
-from .._ops.bottleneck_autograd import bottleneck_loss
-from . import reference
-from .arguments import checked, checked_beta, checked_labels, checked_mask, checked_state, checked_targets
-from .modes import is_traced, is_transformed
-from .network import CategoricalLSTM, GaussianLSTM, plain_weights
-from .noise import path_noise
-from .results import IBLoss, Prediction, StreamState
-from .state import is_bidirectional, state_shape
+from thesis_ext._checks import whole_number
+from thesis_ext._hooks import has_global_hooks
+from thesis_ext._ops.bottleneck import LossInputs, bottleneck_predict, kernel_obstacle, read_sizes
+from thesis_ext._ops.bottleneck_autograd import bottleneck_loss
+from thesis_ext.bottleneck import reference
+from thesis_ext.bottleneck.arguments import (
+    checked,
+    checked_beta,
+    checked_labels,
+    checked_mask,
+    checked_state,
+    checked_targets,
+)
+from thesis_ext.bottleneck.modes import is_traced, is_transformed
+from thesis_ext.bottleneck.network import CategoricalLSTM, GaussianLSTM, plain_weights
+from thesis_ext.bottleneck.noise import path_noise
+from thesis_ext.bottleneck.results import IBLoss, Prediction, StreamState
+from thesis_ext.bottleneck.state import is_bidirectional, state_shape
 
 # `predict` walks through a long series in pieces of about this many path-steps, which bounds its working memory.
 _PIECE_PATH_STEPS = 1 << 17
@@ -25,7 +32,7 @@ _DECODERS: dict[str, type[GaussianLSTM | CategoricalLSTM]] = {"gaussian": Gaussi
 
 
 class CausalIB(nn.Module):
-    """A causal information bottleneck: x is encoded, step by step, into a noisy code z, from which y is predicted.
+    """A causal information bottleneck: x is encoded, step by step, into a noisy latent z, from which y is predicted.
 
     `encoder` and `decoder` each hold `lstm`, an `nn.LSTM`, and `head`, `Sequential(Linear, ReLU, Linear)`.
     Every tensor is batch first, and is cast to the parameters' dtype. Printing the model says whether the fused
@@ -34,7 +41,7 @@ class CausalIB(nn.Module):
     Args:
         input_size: Columns of x.
         target_size: Columns of y, or the number of classes.
-        latent_size: Columns of the code z.
+        latent_size: Columns of the latent z.
         hidden_size: Units of each LSTM.
         head_size: Units of each head's hidden layer.
         side_size: Columns of side information, which the decoder reads beside z, free of the KL penalty.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._ops import cuda
+from thesis_ext._ops import cuda
 
 _PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._hooks import has_global_hooks, hooks_of
-from .._ops import cuda
-from .._ops.bottleneck import MOST_LAYERS
-from .modes import is_transformed
+from thesis_ext._hooks import has_global_hooks, hooks_of
+from thesis_ext._ops import cuda
+from thesis_ext._ops.bottleneck import MOST_LAYERS
+from thesis_ext.bottleneck.modes import is_transformed
 
 MIN_STD = 1e-4
 _LSTM_WEIGHTS = [
@@ -152,9 +152,10 @@ def _step_by_step(inputs: Tensor, state: _State, weights: list[Tensor]) -> tuple
         weight_ih, weight_hh, bias_ih, bias_hh = weights[4 * layer : 4 * layer + 4]
         outputs = []
         for from_input in F.linear(inputs, weight_ih, bias_ih + bias_hh).unbind(1):
-            admit, forget, candidate, output = (from_input + F.linear(hidden, weight_hh)).chunk(4, dim=-1)
-            cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-            hidden = output.sigmoid() * cell.tanh()
+            gates = from_input + F.linear(hidden, weight_hh)
+            input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=-1)
+            cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+            hidden = output_gate.sigmoid() * cell.tanh()
             outputs.append(hidden)
         inputs = torch.stack(outputs, dim=1)
         hiddens.append(hidden)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._ops import cuda
-from .modes import is_traced
+from thesis_ext._ops import cuda
+from thesis_ext.bottleneck.modes import is_traced
 
 _BLOCK_STEPS, _CACHED_BLOCKS = 64, 16
 

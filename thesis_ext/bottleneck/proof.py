@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._hooks import has_global_hooks
-from .._ops.cuda import Comparison, ProofPostponedError
-from .model import CausalIB
-from .modes import is_transformed
+from thesis_ext._hooks import has_global_hooks
+from thesis_ext._ops.cuda import Comparison, ProofPostponedError
+from thesis_ext.bottleneck.model import CausalIB
+from thesis_ext.bottleneck.modes import is_transformed
 
 _BATCH, _STEPS, _INPUTS, _TARGETS, _LATENT, _HEAD, _SIDE = 3, 7, 3, 4, 5, 18, 2
 _TOLERANCE = 5e-4
@@ -41,9 +41,8 @@ def _results(hidden: int, likelihood: Any, device: torch.device, dtype: torch.dt
     model.load_state_dict({name: normal(*shape) / shape[-1] ** 0.5 for name, shape in shapes.items()}, assign=True)
     x, y, noise, side = (normal(_BATCH, _STEPS, width) for width in (_INPUTS, _TARGETS, _LATENT, _SIDE))
     y, mask = y.argmax(2) if likelihood == "categorical" else y, normal(_BATCH, _STEPS) < 1
-    mask[:, -1] = (
-        True  # While torch.compile traces the caller, the reference has no state for a sequence that ends early.
-    )
+    # While torch.compile traces the caller, the reference has no state for a sequence that ends early.
+    mask[:, -1] = True
     leaves = {"x": x.requires_grad_(), **dict(model.named_parameters())}
 
     loss = model(x, y, 0.3, noise, mask, side)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ops.bottleneck import MISSING_LABEL, LossInputs
-from .state import resume, state_shape
+from thesis_ext._ops.bottleneck import MISSING_LABEL, LossInputs
+from thesis_ext.bottleneck.state import resume, state_shape
 
 
 def bottleneck_loss(encoder: nn.Module, decoder: nn.Module, inputs: LossInputs) -> tuple[Tensor, Tensor, Any, Any]:

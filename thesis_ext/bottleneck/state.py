@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map_only
 
-from .modes import can_read, is_transformed
+from thesis_ext.bottleneck.modes import can_read, is_transformed
 
 _STOCK_FORWARDS = nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward
 

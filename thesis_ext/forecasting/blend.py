@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize
 
-from .arrays import Floats, Ints
-from .grid import Grid
-from .local import Local, Repeat
-from .ridge import Choice, Ridge, log_error
+from thesis_ext.forecasting.arrays import Floats, Ints
+from thesis_ext.forecasting.grid import Grid
+from thesis_ext.forecasting.local import Local, SeasonalNaive
+from thesis_ext.forecasting.ridge import Choice, Ridge, log_error
 
 _BANDS = 4  # Stretches of the horizon that get weights of their own.
 
@@ -33,11 +33,13 @@ class Blend:
 
 def blend_weights(choice: Choice, horizon: int) -> Floats:
     """`Blend.weights`, from the errors of the search that chose the ridge forecast."""
-    weights = np.zeros((1 + len(choice.starts), horizon))
+    weights = np.zeros((1 + len(choice.bases), horizon))
     if choice.errors:
         losses = np.array([log_error(errors) for errors in choice.errors])
         contends = np.sum(losses <= losses[:, :1], axis=0) > 0
-        contends[[1, 1 + choice.starts.index(Repeat())]] = True  # The last value is hard to beat at the first leads.
+        contends[[1, 1 + choice.bases.index(SeasonalNaive())]] = (
+            True  # The last value is hard to beat at the first leads.
+        )
         bands = np.array_split(np.arange(len(choice.leads)), min(_BANDS, len(choice.leads)))
         centres = [np.median(choice.leads[band]) for band in bands]
         shares = [_best_weights([fold[contends][..., band] for fold in choice.errors]) for band in bands]

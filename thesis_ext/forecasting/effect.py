@@ -10,12 +10,12 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from .arrays import Floats, Ints
-from .grid import Grid
-from .ridge import FOLDS, solve
+from thesis_ext.forecasting.arrays import Floats, Ints
+from thesis_ext.forecasting.grid import Grid
+from thesis_ext.forecasting.ridge import FOLDS, solve
 
 _PENALTIES = (1e-3, 1e-1, 1.0, 10.0)
-_MOST_REGRESSORS = 64  # For the bends and the daily waves to be tried.
+_MOST_REGRESSORS = 64  # For the hinge functions and the daily Fourier terms to be tried.
 _RARE = 2.5  # Standard deviations. An input that lies farther out may well explain a spike.
 
 
@@ -23,7 +23,7 @@ _RARE = 2.5  # Standard deviations. An input that lies farther out may well expl
 class Effect:
     """A sum of one function of each input."""
 
-    knots: list[list[float]]  # For each input, where its effect may bend.
+    knots: list[list[float]]  # Of each input's piecewise linear effect.
     daily: bool  # Whether the effects change with the time of day.
     season: int  # The rows are compared with those so many steps earlier.
     penalty: float
@@ -38,47 +38,48 @@ class Effect:
 
     def fitted(self, grid: Grid) -> "Effect":
         """With the weights that suit `grid`."""
-        x, y, _ = _surprises(grid, self._regressors(grid), self.season)
+        x, y, _ = _seasonal_differences(grid, self._regressors(grid), self.season)
         effect = replace(self, weights=solve(x.T @ x, x.T @ y, np.full(x.shape[1], self.penalty)).tolist())
         return replace(effect, gains=effect.series_gains(grid))
 
     def series_gains(self, grid: Grid) -> dict[str, float]:
-        """Each series' own multiple of the shared effect, drawn towards one as far as its noise leaves it in doubt."""
+        """Each series' own multiple of the shared effect, shrunk towards one in proportion to its residual variance."""
         if not grid.layout.series:
             return {}
-        x, y, places = _surprises(grid, self._regressors(grid) @ np.array(self.weights)[:, None], self.season)
+        shared = self._regressors(grid) @ np.array(self.weights)[:, None]
+        x, y, places = _seasonal_differences(grid, shared, self.season)
         sums = (x[:, 0] ** 2, x[:, 0] * y, y**2, None)
         xx, xy, yy, rows = (np.bincount(grid.series[places], each, len(grid.names)) for each in sums)
-        doubt = 4 * (yy - xy**2 / (xx + 1e-12)).clip(0) / np.maximum(rows - 1, 1) + (rows < 2) + 1e-12
-        return dict(zip(grid.names, ((xy + doubt) / (xx + doubt)).tolist(), strict=True))
+        prior_weight = 4 * (yy - xy**2 / (xx + 1e-12)).clip(0) / np.maximum(rows - 1, 1) + (rows < 2) + 1e-12
+        return dict(zip(grid.names, ((xy + prior_weight) / (xx + prior_weight)).tolist(), strict=True))
 
     def _regressors(self, grid: Grid) -> Floats:
-        bends = [(column[:, None] - knots).clip(0) for column, knots in zip(grid.inputs.T, self.knots, strict=True)]
-        x = np.hstack([grid.inputs, *bends])
+        hinges = [(column[:, None] - knots).clip(0) for column, knots in zip(grid.inputs.T, self.knots, strict=True)]
+        x = np.hstack([grid.inputs, *hinges])
         if self.relative:
             x *= _known_level(grid)[:, None]
-        waves = grid.waves(np.arange(len(x)), "day", 3).T if self.daily else np.empty((0, len(x)))
-        return np.hstack([x, *(x * wave[:, None] for wave in waves)])
+        terms = grid.fourier_terms(np.arange(len(x)), "day", 3).T if self.daily else np.empty((0, len(x)))
+        return np.hstack([x, *(x * term[:, None] for term in terms)])
 
 
 def choose_effect(grid: Grid) -> Effect:
     """The form and the penalty that best explain each stretch of rows from the others."""
     seen = grid.inputs[~np.isnan(grid.target)].T
-    straight: list[list[float]] = [[] for _ in seen]
+    linear: list[list[float]] = [[] for _ in seen]
     knots = [np.unique(np.quantile(each, [0.25, 0.5, 0.75])).tolist() * (len(np.unique(each)) > 4) for each in seen]
-    layout, best, least = grid.layout, Effect(straight, False, 1, _PENALTIES[0]), np.inf
-    forms = [(straight, False), (knots, False), *[(straight, True), (knots, True)] * ("day" in layout.cycles)]
+    layout, best, least = grid.layout, Effect(linear, False, 1, _PENALTIES[0]), np.inf
+    forms = [(linear, False), (knots, False), *[(linear, True), (knots, True)] * ("day" in layout.cycles)]
     # Rows much closer than the horizon would show only an input's first, quick effect.
-    seasons = {min((layout.horizon + 1) // 2, layout.reach), *layout.seasons}
-    for (bends, daily), season in product(forms, sorted(seasons)):
-        if not (daily or any(bends)) or (len(bends) + sum(map(len, bends))) * (1 + 6 * daily) <= _MOST_REGRESSORS:
-            best, least = _better(grid, Effect(bends, daily, season, 0.0), best, least)
-    return _better(grid, replace(best, relative=True), best, least)[0] if layout.floored else best
+    seasons = {min((layout.horizon + 1) // 2, layout.lookback), *layout.seasons}
+    for (hinges, daily), season in product(forms, sorted(seasons)):
+        if not (daily or any(hinges)) or (len(hinges) + sum(map(len, hinges))) * (1 + 6 * daily) <= _MOST_REGRESSORS:
+            best, least = _cross_validate(grid, Effect(hinges, daily, season, 0.0), best, least)
+    return _cross_validate(grid, replace(best, relative=True), best, least)[0] if layout.floored else best
 
 
-def _better(grid: Grid, form: Effect, best: Effect, least: float) -> tuple[Effect, float]:
+def _cross_validate(grid: Grid, form: Effect, best: Effect, least: float) -> tuple[Effect, float]:
     """`form` at its best penalty, and its loss; unless that is hardly below `least`, the loss of `best`."""
-    x, y, _ = _surprises(grid, form._regressors(grid), form.season)
+    x, y, _ = _seasonal_differences(grid, form._regressors(grid), form.season)
     folds = [(a, b, a.T @ a, a.T @ b) for a, b in zip(np.array_split(x, FOLDS), np.array_split(y, FOLDS), strict=True)]
     gram, moments = x.T @ x, x.T @ y
     for penalty in _PENALTIES:
@@ -97,7 +98,7 @@ def _known_level(grid: Grid) -> Floats:
     return held.groupby(grid.series).bfill().to_numpy(np.float64)
 
 
-def _surprises(grid: Grid, regressors: Floats, season: int) -> tuple[Floats, Floats, Ints]:
+def _seasonal_differences(grid: Grid, regressors: Floats, season: int) -> tuple[Floats, Floats, Ints]:
     """How far the regressors and the target lie from their means over the last few seasons; and at which places.
 
     Levels, trends and seasons drop out, so they cannot be taken for an input's effect.

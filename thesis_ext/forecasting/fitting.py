@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Floats, Ints, chunks, sample
-from .blend import Blend, blend_weights
-from .effect import choose_effect
-from .grid import Grid, build_grid
-from .history import History
-from .intervals import half_widths
-from .layout import WINDOW, fitted_rows, plan_layout, usual_rows
-from .level_changes import usual_shift
-from .local import Repeat
-from .model import METHODS, Model, prepared
-from .ridge import choose_ridge, fit_ridge, log_error
-from .selection import Training, Trial, can_judge, choose_network, retrained
+from thesis_ext.forecasting.arrays import Floats, Ints, chunks, last_of_series, sample
+from thesis_ext.forecasting.blend import Blend, blend_weights
+from thesis_ext.forecasting.effect import choose_effect
+from thesis_ext.forecasting.grid import Grid, build_grid
+from thesis_ext.forecasting.history import History
+from thesis_ext.forecasting.intervals import half_widths
+from thesis_ext.forecasting.layout import WINDOW, fitted_rows, plan_layout, usual_rows
+from thesis_ext.forecasting.level_changes import usual_shift
+from thesis_ext.forecasting.local import SeasonalNaive
+from thesis_ext.forecasting.model import METHODS, Model, prepared
+from thesis_ext.forecasting.ridge import choose_ridge, fit_ridge, log_error
+from thesis_ext.forecasting.selection import Training, Trial, can_judge, choose_network, retrained
 
 _CALIBRATION_ERRORS = 4_000_000
 _LEAST_ORIGINS = 8  # Of whole forecasts, to calibrate on.
@@ -45,7 +45,7 @@ def fit_model(
     time, early = grid.time[origins], grid.until(end)
 
     def fit_blend(grid: Grid, end: int) -> Blend:
-        return Blend(fit_ridge(grid, origins[time + layout.horizon <= end], choice), choice.starts, weights)
+        return Blend(fit_ridge(grid, origins[time + layout.horizon <= end], choice), choice.bases, weights)
 
     choice = training.world.share(choose_ridge(early, origins[time < end] if held_out else origins[:0]))
     weights = blend_weights(choice, layout.horizon)
@@ -59,7 +59,7 @@ def fit_model(
     # Where nothing was chosen or fitted, every row can calibrate.
     calibrating = time >= end if held_out else time < 0
     new = _relative_errors(model, grid, origins[calibrating])
-    fitted = _relative_errors(model, early, origins[~calibrating & (grid.age[origins] >= layout.reach)])
+    fitted = _relative_errors(model, early, origins[~calibrating & (grid.age[origins] >= layout.lookback)])
     if all(np.isnan(errors).all() for errors in new.values()):
         raise ValueError(f"no two of the latest values lie within {horizon:,} steps of {layout.step} of each other")
     widths = {name: half_widths(new[name], fitted[name], int(calibrating.sum()), level) for name in new}
@@ -101,7 +101,7 @@ def _held_out_rows(history: History, horizon: int) -> int:
 def _time_before(grid: Grid, values: int) -> int:
     """The time that so many of the target's values follow, in a typical series."""
     series = grid.series[grid.known]
-    following = np.searchsorted(series, series, "right") - 1 - np.arange(len(series))
+    following = last_of_series(series) - np.arange(len(series))
     times = grid.time[grid.known[following == values]]
     return int(np.median(times)) if len(times) else int(grid.time.min())
 
@@ -113,28 +113,28 @@ def _origins(grid: Grid) -> Ints:
     return origins[ages >= min(max(grid.layout.seasons[-1], 2), np.quantile(ages, 0.75, method="lower"))]
 
 
-def _best_season(grid: Grid, origins: Ints) -> Repeat:
+def _best_season(grid: Grid, origins: Ints) -> SeasonalNaive:
     origins = sample(origins, 2000)
-    leads = np.arange(1, grid.layout.horizon + 1)
-    repeats = [Repeat(season) for season in grid.layout.seasons]
+    leads = grid.layout.leads
+    repeats = [SeasonalNaive(season) for season in grid.layout.seasons]
     return min(
-        repeats, key=lambda each: float(log_error(grid.future(origins, leads) - each.forecast(grid, origins, leads)))
+        repeats, key=lambda each: float(log_error(grid.targets(origins, leads) - each.forecast(grid, origins, leads)))
     )
 
 
 def _relative_errors(model: Model, grid: Grid, origins: Ints) -> dict[str, Floats]:
-    leads = np.arange(1, model.layout.horizon + 1)
+    leads = model.layout.leads
     errors = {name: [np.empty((0, len(leads)))] for name in METHODS}
     origins = _moving(grid, origins) if model.layout.series else origins
     for part in chunks(sample(origins, _CALIBRATION_ERRORS // max(len(leads), 250))):
-        future = grid.future(part, leads) + grid.effect[part[:, None] + leads]
+        future = grid.targets(part, leads) + grid.effect[part[:, None] + leads]
         for name, (mean, spread) in model.raw_forecasts(grid, part).items():
             errors[name].append((future - mean) / spread)
     return {name: np.concatenate(parts) for name, parts in errors.items()}
 
 
 def _moving(grid: Grid, origins: Ints) -> Ints:
-    """The origins whose series has moved of late, if there are any. A still one is exact or far off, unlike others."""
+    """The origins whose series has changed of late, if any. A constant one's errors are zero or huge, unlike others."""
     moves = np.cumsum(np.diff(grid.filled, prepend=0) != 0)
     moving = (moves[origins] > moves[origins - WINDOW + 1]) & ~np.isnan(grid.target[origins + 1])
     return origins[moving] if moving.any() else origins

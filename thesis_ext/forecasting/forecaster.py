@@ -13,6 +13,13 @@ from threadpoolctl import threadpool_limits
 
 from thesis_ext._checks import fraction, non_negative, usable_device, whole_number
 from thesis_ext._distributed import World
+from thesis_ext.forecasting.arrays import Bools
+from thesis_ext.forecasting.fitting import fit_model
+from thesis_ext.forecasting.history import Frame, History, read_history
+from thesis_ext.forecasting.layout import LEAST_ROWS, MOST_COLUMNS, MOST_HORIZON, WINDOW
+from thesis_ext.forecasting.model import Model
+from thesis_ext.forecasting.scores import NothingToScore, Scores, score_model
+from thesis_ext.forecasting.selection import Training
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.columns import find_column, listing
 from thesis_ext.io.model_file import restore_model, save_model
@@ -29,16 +36,9 @@ from thesis_ext.io.options import (
 )
 from thesis_ext.io.step import infer_step
 
-from .arrays import Bools
-from .fitting import fit_model
-from .history import Frame, History, read_history
-from .layout import LEAST_ROWS, MOST_COLUMNS, MOST_HORIZON, WINDOW
-from .model import Model
-from .scores import NothingToScore, Scores, score_model
-from .selection import Training
-
 SWEEP_BETAS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
 _KIND = "forecaster"
+_SAVED = "horizon", "level", "random_state", "series", "future", "beta", "max_steps", "missing", "keep", "numeric"
 _LEAST_SCORED_ROWS = 4
 
 
@@ -111,7 +111,7 @@ class Forecaster:
 
         Raises:
             ValueError: If the target is absent or not numeric, has fewer than 8 values, or has very uneven times; or
-                if `beta` is one number, and the code collapses under it.
+                if `beta` is one number, and the latent collapses under it.
         """
         history = self._read(frame, self._given())
         self._fit(history, future := self._known_ahead(history))
@@ -133,16 +133,16 @@ class Forecaster:
             ValueError: If `frame` lacks a column that the fit used or a value of a column named in `future`, has
                 another step, or is too short.
         """
-        model, history = self._fitted(), self._suited(self._read(frame, self._as_fitted()))
+        model, history = self._fitted(), self._checked(self._read(frame, self._as_fitted()))
         if lacking := [name for name in model.layout.future if not self._covers_horizon(history, name).all()]:
             problem = f"there are not {self.horizon:,} values of {listing(lacking)} after the target's last value"
             problem += " in every series" * history.keyed
             if self.future is not None:
                 raise ValueError(f"{problem}; add a row for each step to forecast, with the target left empty")
             warnings.warn(f"{problem}, so the recent mean stands in for them", stacklevel=2)
-        forecast, cautions = model.predict(history)
-        for caution in cautions:
-            warnings.warn(caution, stacklevel=2)
+        forecast, messages = model.predict(history)
+        for message in messages:
+            warnings.warn(message, stacklevel=2)
         return forecast
 
     def evaluate(self, frame: Frame) -> Scores:
@@ -151,7 +151,7 @@ class Forecaster:
         In a long table that goes for each series, and a new one is scored from the latest time that the fit saw.
         Raises `NothingToScore`, a ValueError, if there are no such rows.
         """
-        return self._score(self._suited(self._read(frame, self._as_fitted())))
+        return self._score(self._checked(self._read(frame, self._as_fitted())))
 
     def backtest(self, frame: Frame, start: pd.Timestamp | str | None = None) -> pd.DataFrame:
         """Fit a clone on the rows before `start`, and score its forecasts of the rest, made from every row in turn.
@@ -214,7 +214,7 @@ class Forecaster:
                 f"{linear}. No network was trained{': there are too few rows for one to help' * bool(self.max_steps)}."
             )
         if all(trial["collapsed"] for trial in report["trials"]):
-            return f"{linear}. The network is not used: its code collapsed at every β, so it learned nothing."
+            return f"{linear}. The network is not used: its latent collapsed at every β, so it learned nothing."
         return f"{linear}. The network's correction is not used: it did not reliably help on the validation rows."
 
     def save(self, path: StrPath) -> None:
@@ -238,7 +238,7 @@ class Forecaster:
         forecaster.report_ = report = settings["report"]
         report.setdefault("markers", report.pop("missing_codes", {}))  # Format 1 has the latter.
         layout = forecaster._model.layout
-        if layout.horizon - layout.clock_shift != forecaster.horizon:
+        if layout.asked_horizon != forecaster.horizon:
             raise ValueError("it gives two horizons")
         # Each of these fails on a damaged report.
         forecaster.describe(), forecaster.reading_options(), pd.Timestamp(report["end"])
@@ -298,7 +298,7 @@ class Forecaster:
             model, report = fit_model(history, self.horizon, future, self.level, training)
         if isinstance(self.beta, float) and report["trials"] and (trial := report["trials"][0])["collapsed"]:
             raise ValueError(
-                f"β = {self.beta:g} collapses the code: it carries {trial['kl']:.3f} nats a step, so the network "
+                f"β = {self.beta:g} collapses the latent: it carries {trial['kl']:.3f} nats a step, so the network "
                 "ignores its inputs; give a smaller beta, or none, to have one chosen"
             )
         self._model, self.report_ = model, report
@@ -310,32 +310,21 @@ class Forecaster:
         return as_fitted(self._fitted().layout.columns, self.report_["markers"], self.keep, **options)
 
     def _settings(self) -> dict[str, Any]:
-        names = (
-            "horizon",
-            "level",
-            "random_state",
-            "series",
-            "future",
-            "beta",
-            "max_steps",
-            "missing",
-            "keep",
-            "numeric",
-        )
-        return {"target": str(self.target)} | as_saved({name: getattr(self, name) for name in names})
+        return {"target": str(self.target)} | as_saved({name: getattr(self, name) for name in _SAVED})
 
     def _fitted(self) -> Model:
         if self._model is None:
             raise ValueError("this Forecaster is not fitted; call fit first, or read a saved one with Forecaster.load")
         return self._model
 
-    def _suited(self, history: History) -> History:
+    def _checked(self, history: History) -> History:
+        """`history`, if it is long enough for the fitted model and has its step."""
         layout = self._fitted().layout
         if not history.keyed:  # In a long table, a new series must not stop the others' forecasts.
             _check_rows(history, self._fitted().rows_needed, "a forecast with this model")
         if len(history.known) < 2:
             return history
-        latest = history.known[-max(layout.reach, WINDOW) :]
+        latest = history.known[-max(layout.lookback, WINDOW) :]
         distances = layout.step.distances(latest)
         days_off = layout.step.unit == "working days" and np.mean(distances == 0) > 0.1
         if np.median(distances) < 0.8 or ((days_off or distances.min() > 1.2) and infer_step(latest) != layout.step):

@@ -6,12 +6,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from thesis_ext.forecasting.arrays import Bools, Floats, Ints
+from thesis_ext.forecasting.history import History
+from thesis_ext.forecasting.layout import CYCLE_SECONDS, LEAST_ROWS, Layout, scale_series
+from thesis_ext.forecasting.smoothing import Smoother
 from thesis_ext.io.columns import find_column
-
-from .arrays import Bools, Floats, Ints
-from .history import History
-from .layout import CYCLE_SECONDS, LEAST_ROWS, Layout, scale_series
-from .smoothing import Smoother
 
 _MOST_DEVIATIONS = 6.0  # Other columns are clipped here, so that one wild cell cannot move a forecast far.
 _SPIKE = 6.0  # A spike lies this many times farther from its neighbours than nine values in ten do.
@@ -98,14 +97,14 @@ class Grid:
         """This grid with no target to learn from or to score after `time`."""
         return replace(self, target=np.where(self.time <= time, self.target, np.nan))
 
-    def future(self, origins: Ints, leads: Ints) -> Floats:
+    def targets(self, origins: Ints, leads: Ints) -> Floats:
         """The target at each lead after each origin, (origins, leads); NaN where there is no value."""
         return self.target[origins[:, None] + leads]
 
-    def waves(self, places: Ints, cycle: str, harmonics: int) -> Floats:
+    def fourier_terms(self, places: Ints, cycle: str, harmonics: int) -> Floats:
         """Cosines and sines of the place in a calendar cycle: two columns for each harmonic that the step resolves."""
         length = CYCLE_SECONDS[cycle]
-        count = min(harmonics, int(length / self.layout.step.duration.total_seconds() / 2 + 0.01))
+        count = min(harmonics, int(length / self.layout.step_seconds / 2 + 0.01))
         angles = np.outer(self.seconds[places] % length * (2 * np.pi / length), np.arange(1, count + 1))
         return np.hstack([np.cos(angles), np.sin(angles)])
 
@@ -189,7 +188,7 @@ def _places(history: History, layout: Layout) -> tuple[History, Ints, Ints]:
     """
     distances = history.distances(layout.step)
     if layout.clock_shift:  # The hour that the clock skips is a gap, and the one that it repeats counts once.
-        clock = pd.Series(clock_seconds(history.index, layout) / layout.step.duration.total_seconds())
+        clock = pd.Series(clock_seconds(history.index, layout) / layout.step_seconds)
         new = ~(clock <= clock.groupby(history.series).cummax().groupby(history.series).shift()).to_numpy()
         history = history.take(new)
         distances = np.asarray(clock[new].groupby(history.series).diff().fillna(np.inf), np.float64)
@@ -218,6 +217,4 @@ def _seconds(history: History, places: Ints, series: Ints, layout: Layout) -> Fl
     """A place without a row counts back from its series' next row, or on from its last."""
     every = np.arange(len(series))
     nearest = np.minimum(np.searchsorted(places, every), np.searchsorted(history.series, series, "right") - 1)
-    return (
-        clock_seconds(history.index, layout)[nearest] - (places[nearest] - every) * layout.step.duration.total_seconds()
-    )
+    return clock_seconds(history.index, layout)[nearest] - (places[nearest] - every) * layout.step_seconds

@@ -9,14 +9,13 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from thesis_ext.forecasting.arrays import Bools, Floats, Ints, last_of_series
 from thesis_ext.io.columns import find_column, find_columns, fold, listing
 from thesis_ext.io.frames import frame_numbers, from_polars
 from thesis_ext.io.options import TableOptions, as_list
 from thesis_ext.io.repeated_times import drop_timeless, one_row_per_time
 from thesis_ext.io.report import Report
 from thesis_ext.io.step import Step, infer_step
-
-from .arrays import Bools, Floats, Ints
 
 Frame = pd.DataFrame | pd.Series
 _LARGEST = 1e100  # Anything larger is as good as infinite: its square would overflow.
@@ -201,7 +200,7 @@ def _as_times(values: pd.Index) -> pd.DatetimeIndex | None:
 
 
 def _without_mistyped_times(history: History) -> History:
-    for find in (_strays, _in_a_later_year):
+    for find in (_outlying_times, _in_a_later_year):
         if (mistyped := find(history)).any():
             times = listing(map(str, history.index[mistyped].unique().sort_values()))
             history.reading.warnings.append(
@@ -211,7 +210,7 @@ def _without_mistyped_times(history: History) -> History:
     return history
 
 
-def _strays(history: History) -> Bools:
+def _outlying_times(history: History) -> Bools:
     """Rows far beyond all the series, at either end. The farther from the rest, the more of them there may be."""
     times = history.index[history.has_value].unique().sort_values()
     seconds, stray = times.to_numpy("M8[us]").astype(np.float64) / 1e6, np.zeros(len(times), bool)
@@ -233,7 +232,7 @@ def _in_a_later_year(history: History) -> Bools:
     missing = np.rint(known.distances(infer_step(history.known))) - 1
     gaps = np.flatnonzero(np.isfinite(missing) & (missing > 0))
     series = known.series[gaps]
-    lasts = gaps[np.searchsorted(series, series, "right") - 1]
+    lasts = gaps[last_of_series(series)]
     few = np.bincount(series)[series] <= np.maximum(known.counts[series] // 20, 3)
     suspect = few & (gaps < lasts) & (missing[lasts] >= _LONG_GAP) & (missing[gaps] == known.remaining[lasts] + 1)
     times = known.index.tz_localize(None)

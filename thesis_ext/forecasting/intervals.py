@@ -5,10 +5,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
-from .arrays import Floats
+from thesis_ext.forecasting.arrays import Floats
 
 RECENT_ERRORS = 24
-_WILD = 10.0  # Times the size that most errors stay within.
+_OUTLIER = 10.0  # Times the size that most errors stay within.
 
 
 def mean_size(errors: NDArray[np.floating]) -> Floats:
@@ -35,9 +35,9 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
         level: The coverage wanted.
     """
     both = np.concatenate([fitted, held_out])
-    # A few wild errors, as of a series that starts to move, must not set the growth or hide how many others there are.
-    wild = _WILD * np.nanquantile(np.abs(both), max(level, 0.9)) or np.inf
-    both = both.clip(-wild, wild)
+    # A few outliers, as of a series that starts to move, must not set the growth or hide how many others there are.
+    limit = _OUTLIER * np.nanquantile(np.abs(both), max(level, 0.9)) or np.inf
+    both = both.clip(-limit, limit)
     growth = mean_size(both)
     # A short series has few errors at the far leads, or none. Those grow from the others' as a random walk's would.
     counts, leads = np.sum(~np.isnan(both), axis=0), np.arange(1, len(growth) + 1)
@@ -49,9 +49,9 @@ def half_widths(held_out: Floats, fitted: Floats, origins: int, level: float) ->
     own = np.nanquantile(np.where(np.isnan(sizes).all(axis=0), pooled, sizes), level, axis=0)
     independent = max(origins * _independent_share(np.abs(both) / unit), 3)
     share = independent / (independent + 100)
-    caution = stats.t.ppf(0.5 + level / 2, independent) / stats.norm.ppf(0.5 + level / 2)
-    cautious = max(pooled, np.nanquantile(np.abs(both) / unit, level))
-    return growth * (share * own + (1 - share) * cautious) * caution
+    widening = stats.t.ppf(0.5 + level / 2, independent) / stats.norm.ppf(0.5 + level / 2)
+    conservative = max(pooled, np.nanquantile(np.abs(both) / unit, level))
+    return growth * (share * own + (1 - share) * conservative) * widening
 
 
 def recent_half_widths(errors: Floats, level: float) -> Floats:

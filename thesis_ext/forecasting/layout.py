@@ -1,17 +1,16 @@
-"""What a fit settles before it learns: the step, the seasons, the columns and their scaling."""
+"""What a fit fixes before it learns: the step, the seasons, the columns and their scaling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from thesis_ext._checks import whole_number
+from thesis_ext.forecasting.arrays import Floats, Ints
+from thesis_ext.forecasting.history import History
 from thesis_ext.io.step import Step, infer_step
-
-from .arrays import Floats
-from .history import History
 
 CYCLE_SECONDS = {"hour": 3600.0, "day": 86400.0, "week": 7 * 86400.0, "year": 365.2425 * 86400}
 LEAST_ROWS = 8
@@ -21,6 +20,7 @@ MOST_STEPS = 200_000
 WINDOW = 48  # The steps that the network reads at once.
 _LONGEST_SEASON = 2016  # A week of five-minute steps.
 _LEAST_DENSITY = 0.05
+_FILE_KEYS = {"lookback": "reach", "unchanged_share": "stillness"}  # Fields that have another name in a model file.
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Layout:
     seasons: list[int]  # In steps, shortest first; [1] if there is none.
     fill_season: int  # A missing target is filled from this many steps earlier.
     cycles: list[str]  # Keys of CYCLE_SECONDS, shortest first.
-    reach: int  # How many steps back a forecast looks.
+    lookback: int  # How many steps back a forecast looks.
     columns: list[str]  # The target, then the other columns in use.
     centres: list[float]
     scales: list[float]
     changes: list[float]  # The mean absolute change of each scaled column from one value to the next.
     seasonal_change: float  # The same for the target, over `fill_season` steps.
-    stillness: float  # The share of steps in which the target does not change at all.
+    unchanged_share: float  # The share of steps in which the target does not change at all.
     floored: bool  # Whether forecasts stop at zero, until the series is seen to go below.
     format_1: bool = True  # Such a model reads spikes as data, and falls back on naive forecasts.
     clock_shift: int = 0  # If the grid follows a clock that changes: the steps that it skips in spring.
@@ -50,7 +50,23 @@ class Layout:
     @property
     def padding(self) -> int:
         """The empty steps before each series. In a long table, no window may span them."""
-        return max(self.reach + WINDOW, (3 * self.seasons[0] + self.horizon) * bool(self.series))
+        return max(self.lookback + WINDOW, (3 * self.seasons[0] + self.horizon) * bool(self.series))
+
+    @property
+    def asked_horizon(self) -> int:
+        """The horizon without the `clock_shift`."""
+        return self.horizon - self.clock_shift
+
+    @property
+    def leads(self) -> Ints:
+        return np.arange(1, self.horizon + 1)
+
+    @property
+    def step_seconds(self) -> float:
+        return self.step.duration.total_seconds()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {_FILE_KEYS.get(name, name): value for name, value in asdict(self).items()}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Layout":
@@ -58,14 +74,15 @@ class Layout:
         step = dict(fields["step"])
         if step.pop("month_end", False):  # Format 1
             step["days"] = [31]
-        layout = cls(**{**fields, "step": Step(**step)})
+        names = {key: name for name, key in _FILE_KEYS.items()}
+        layout = cls(**{names.get(key, key): value for key, value in fields.items()} | {"step": Step(**step)})
         shift = whole_number("the steps in an hour", layout.clock_shift, 0, _LONGEST_SEASON)
         whole_number("the horizon", layout.horizon - shift, 1, MOST_HORIZON)
-        whole_number("the steps looked back", layout.reach, 1, max(4 * _LONGEST_SEASON, 2 * MOST_HORIZON))
+        whole_number("the steps looked back", layout.lookback, 1, max(4 * _LONGEST_SEASON, 2 * MOST_HORIZON))
         whole_number("the number of columns", len(layout.columns), 1, 1 + MOST_COLUMNS)
         whole_number("the step", layout.step.size, 1)
         for season in (*layout.seasons, layout.fill_season):
-            whole_number("a season", season, 1, layout.reach)
+            whole_number("a season", season, 1, layout.lookback)
         if min(layout.scales + layout.changes + [scale for _, scale in layout.series.values()]) <= 0:
             raise ValueError("a column's scale is not positive")
         return layout
@@ -108,7 +125,7 @@ def plan_layout(
     centres, scales = [float(column.median()) for column in columns], [_scale(column) for column in columns]
     if series:
         centres[0], scales[0] = 0.0, 1.0
-    target = _calm(columns[0]) / scales[0]
+    target = _winsorized(columns[0]) / scales[0]
     fill_season = _fill_season(target, seasons)
     seconds, (zone, shift) = step.duration.total_seconds(), _clock(history, step)
     layout = Layout(
@@ -118,13 +135,13 @@ def plan_layout(
         seasons=seasons,
         fill_season=fill_season,
         cycles=[name for name, length in CYCLE_SECONDS.items() if 2 * seconds <= length <= rows * seconds / 2],
-        reach=max(min(max(4 * seasons[-1], 2 * horizon, 192), rows // 3), seasons[-1] + 1),
+        lookback=max(min(max(4 * seasons[-1], 2 * horizon, 192), rows // 3), seasons[-1] + 1),
         columns=[str(column.name) for column in columns],
         centres=centres,
         scales=scales,
         changes=[_usual_change(column) / scale or 1.0 for column, scale in zip(columns, scales, strict=True)],
         seasonal_change=change if (change := _distance(target, fill_season)) > 1e-6 else 1.0,
-        stillness=float((target.diff() == 0).mean()),
+        unchanged_share=float((target.diff() == 0).mean()),
         floored=bool(series or history.target.min() >= 0),
         format_1=False,
         clock_shift=shift,
@@ -193,15 +210,15 @@ def _unusable_columns(training: pd.DataFrame, later: pd.DataFrame, future: Seque
 
 
 def _scale(column: pd.Series) -> float:
-    return (float(_calm(column).std()) if column.max() > column.min() else 0.0) or 1.0
+    return (float(_winsorized(column).std()) if column.max() > column.min() else 0.0) or 1.0
 
 
 def _usual_change(column: pd.Series) -> float:
-    return float(_calm(column).diff().abs().mean())
+    return float(_winsorized(column).diff().abs().mean())
 
 
-def _calm(column: pd.Series) -> pd.Series:
-    """The values with the wildest clipped, unless those are all that varies."""
+def _winsorized(column: pd.Series) -> pd.Series:
+    """The values clipped to their central 99%, unless that would leave a constant."""
     low, high = column.quantile(0.005, "higher"), column.quantile(0.995, "lower")
     return column.dropna().clip(low, high) if low < high else column.dropna()
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from .arrays import Floats, Ints
-from .grid import Grid
-from .layout import WINDOW
-from .local import Local
+from thesis_ext.forecasting.arrays import Floats, Ints
+from thesis_ext.forecasting.grid import Grid
+from thesis_ext.forecasting.layout import WINDOW
+from thesis_ext.forecasting.local import Local
 
-_SUSPECT, _FAILED = 1.5, 2.5
+_RATIO_TO_START, _RATIO_TO_FINISH = 1.5, 2.5
 _LEAST_STEPS = 7  # That show a level, where the season is shorter.
 _MOST_STEPS = 400  # For which a jump is followed.
 _SURE_VALUES = 5  # At the new level, after which the forecast no longer hedges on a return.
@@ -17,8 +17,8 @@ _DECAY = 0.8  # Of each older value's weight in the new level.
 
 
 def usual_shift(grid: Grid, origins: Ints) -> float:
-    """The shift of level that these origins seldom pass. One step's change never does, nor a sparse count's few."""
-    least = (1 + 2 * grid.layout.stillness) * grid.layout.changes[0]
+    """The 95th percentile of the level shift, and at least a step's usual change; more for a sparse count."""
+    least = (1 + 2 * grid.layout.unchanged_share) * grid.layout.changes[0]
     return max(float(np.quantile(_level_shift(grid, origins), 0.95)), least)
 
 
@@ -27,12 +27,12 @@ def shift_share(grid: Grid, origins: Ints, usual: float | None) -> Floats:
 
     Such a shift makes the regression extrapolate: it pulls the series back, or carries the change on for ever.
     """
-    return takeover(_level_shift(grid, origins) / usual) if usual else np.zeros(len(origins))
+    return fallback_weight(_level_shift(grid, origins) / usual) if usual else np.zeros(len(origins))
 
 
-def takeover(ratios: Floats) -> Floats:
-    """The share of a safer forecast, by how many times its norm a sign of trouble is."""
-    return ((ratios - _SUSPECT) / (_FAILED - _SUSPECT)).clip(0, 1)
+def fallback_weight(ratios: Floats) -> Floats:
+    """The weight of a safer forecast: it rises from 0 to 1 with the ratio of a warning sign to its usual size."""
+    return ((ratios - _RATIO_TO_START) / (_RATIO_TO_FINISH - _RATIO_TO_START)).clip(0, 1)
 
 
 def after_jump(grid: Grid, local: Local, origins: Ints, leads: Ints) -> tuple[Floats, Floats]:
@@ -69,7 +69,7 @@ def _level_shift(grid: Grid, origins: Ints) -> Floats:
     layout = grid.layout
     latest, longer = (
         _moving_mean(grid.filled, origins, steps)
-        for steps in (min(max(layout.fill_season, _LEAST_STEPS), layout.reach), layout.reach)
+        for steps in (min(max(layout.fill_season, _LEAST_STEPS), layout.lookback), layout.lookback)
     )
     # The shift itself raises the volatility, so an earlier one counts if it is lower.
     return np.abs(latest - longer) / np.minimum(grid.volatility[origins], grid.volatility[origins - WINDOW])

@@ -1,18 +1,18 @@
-"""Forecasts from a series' own past alone: the naive baselines, and the starting points of the ridge forecast."""
+"""Forecasts from a series' own past alone: the naive baselines, and the bases of the ridge forecast."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .arrays import Floats, Ints
-from .grid import Grid
+from thesis_ext.forecasting.arrays import Floats, Ints
+from thesis_ext.forecasting.grid import Grid
 
 _MOST_SMOOTHED = 5_000_000  # Steps times the season, which the smoother's time and memory grow with.
 
 
 @dataclass(frozen=True)
-class Repeat:
+class SeasonalNaive:
     """The mean of the last `count` seasons, repeated. The default repeats the last value."""
 
     season: int = 1
@@ -42,19 +42,21 @@ class Smoothing:
         return grid.smoother.forecast(origins, leads, self.trend)
 
 
-Local = Repeat | Smoothing
+Local = SeasonalNaive | Smoothing
 
 
 def local_from_dict(fields: dict[str, Any]) -> Local:
-    return Smoothing(**fields) if "trend" in fields else Repeat(**fields)
+    return Smoothing(**fields) if "trend" in fields else SeasonalNaive(**fields)
 
 
 def local_forecasts(grid: Grid) -> list[Local]:
     """Smoothing, which is the default; the last value; the recent mean; and each season alone and averaged."""
     layout = grid.layout
     smoothing = [Smoothing(), Smoothing(0.0)] if len(grid.known) * layout.seasons[0] <= _MOST_SMOOTHED else []
-    forecasts: list[Local] = [*smoothing, Repeat(), Repeat(1, min(layout.reach, 48))]
+    forecasts: list[Local] = [*smoothing, SeasonalNaive(), SeasonalNaive(1, min(layout.lookback, 48))]
     for season in layout.seasons:
-        for count in (1, min((layout.reach - 1) // season, 7)):
-            forecasts += [Repeat(season, count), Repeat(season, count, shifted=True)] if season > 1 else []
+        for count in (1, min((layout.lookback - 1) // season, 7)):
+            forecasts += (
+                [SeasonalNaive(season, count), SeasonalNaive(season, count, shifted=True)] if season > 1 else []
+            )
     return list(dict.fromkeys(forecasts))

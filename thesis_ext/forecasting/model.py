@@ -11,21 +11,20 @@ from torch import Tensor
 
 from thesis_ext._checks import whole_number
 from thesis_ext.bottleneck import CausalIB
+from thesis_ext.forecasting.arrays import Bools, Floats, Ints
+from thesis_ext.forecasting.blend import Blend
+from thesis_ext.forecasting.effect import Effect
+from thesis_ext.forecasting.fallback import fallback_shares
+from thesis_ext.forecasting.grid import Grid, build_grid, clock_seconds
+from thesis_ext.forecasting.history import History
+from thesis_ext.forecasting.intervals import RECENT_ERRORS, recent_half_widths
+from thesis_ext.forecasting.layout import WINDOW, Layout
+from thesis_ext.forecasting.level_changes import after_jump, shift_share
+from thesis_ext.forecasting.local import SeasonalNaive, local_from_dict
+from thesis_ext.forecasting.network import Correction
+from thesis_ext.forecasting.ridge import DENSE_LAGS, Ridge
 from thesis_ext.io.columns import listing
 from thesis_ext.io.report import Report
-
-from .arrays import Bools, Floats, Ints
-from .blend import Blend
-from .effect import Effect
-from .fallback import fallback_shares
-from .grid import Grid, build_grid, clock_seconds
-from .history import History
-from .intervals import RECENT_ERRORS, recent_half_widths
-from .layout import WINDOW, Layout
-from .level_changes import after_jump, shift_share
-from .local import Repeat, local_from_dict
-from .network import Correction
-from .ridge import DENSE_LAGS, Ridge
 
 MODEL, LAST_VALUE, SEASONAL, RIDGE = METHODS = ("model", "last value", "seasonal", "ridge")
 _EXACT = 1e-4  # An interval has no width if it is below this share of the target's usual change.
@@ -45,7 +44,7 @@ class Model:
 
     layout: Layout
     level: float
-    seasonal: Repeat
+    seasonal: SeasonalNaive
     effect: Effect | None
     blend: Blend
     correction: Correction | None
@@ -56,10 +55,10 @@ class Model:
     def rows_needed(self) -> int:
         """The network's window, and each season that matters. What is read from further back is filled in."""
         layout, blend = self.layout, self.blend
-        used = zip([blend.ridge.start, *blend.others], blend.weights.max(axis=1), strict=True)
-        repeated = [each.season for each, share in used if share > 0.05 and isinstance(each, Repeat)]
+        used = zip([blend.ridge.base, *blend.others], blend.weights.max(axis=1), strict=True)
+        repeated = [each.season for each, share in used if share > 0.05 and isinstance(each, SeasonalNaive)]
         lagged = [season for season in layout.seasons if season < DENSE_LAGS and "older lags" in blend.ridge.penalties]
-        return max(min(layout.reach, WINDOW), 1 + max([layout.seasons[0], *lagged, *repeated]))
+        return max(min(layout.lookback, WINDOW), 1 + max([layout.seasons[0], *lagged, *repeated]))
 
     def grids(self, history: History) -> Iterator[Grid]:
         """The series of `history`, a batch at a time, ready to be forecast."""
@@ -67,9 +66,9 @@ class Model:
             yield prepared(build_grid(batch, self.layout), self.effect)
 
     def predict(self, history: History) -> tuple[pd.DataFrame, list[str]]:
-        """The forecast from each series' last value, and what is unusual about those forecasts."""
-        layout, bands, cautions = self.layout, [], dict[str, list[str]]()
-        count = layout.horizon - layout.clock_shift
+        """The forecast from each series' last value, and warnings about those forecasts."""
+        layout, bands, messages = self.layout, [], dict[str, list[str]]()
+        count = layout.asked_horizon
         which, lasts = pd.factorize(history.times_before_end())
         following = [layout.step.after(last, count) for last in pd.DatetimeIndex(lasts)]
         rows = (which[:, None] * count + np.arange(count)).ravel()
@@ -79,33 +78,31 @@ class Model:
         for grid in self.grids(history):
             bands.append(np.stack(self.bands(grid, grid.lasts)[MODEL], axis=-1))
             origins.append(grid.seconds[grid.lasts])
-            for caution, concerned in self._cautions(grid).items():
-                cautions.setdefault(caution, []).extend(np.array(grid.names, object)[concerned])
+            for message, concerned in self._warnings(grid).items():
+                messages.setdefault(message, []).extend(np.array(grid.names, object)[concerned])
         if layout.clock_shift:
-            steps = (
-                clock_seconds(times, layout) - np.concatenate(origins)[series]
-            ) / layout.step.duration.total_seconds()
+            steps = (clock_seconds(times, layout) - np.concatenate(origins)[series]) / layout.step_seconds
             leads = np.rint(steps).astype(np.int64).clip(1, layout.horizon) - 1
         forecast = pd.DataFrame(np.concatenate(bands)[series, leads], history.labels(series, times), Band._fields)
         return forecast, [
-            text + f" (series {listing(names)})" * history.keyed for text, names in cautions.items() if names
+            text + f" (series {listing(names)})" * history.keyed for text, names in messages.items() if names
         ]
 
     def raw_forecasts(self, grid: Grid, origins: Ints) -> dict[str, tuple[Floats, Floats]]:
         """Each method's scaled forecast, and the spread that its errors are proportional to."""
-        leads = np.arange(1, self.layout.horizon + 1)
+        leads = self.layout.leads
         spread, effect = grid.volatility[origins, None], grid.effect[origins[:, None] + leads]
         change, width = self.correction.forecast(grid, self.blend, origins) if self.correction else (0.0, 1.0)
         return {
             MODEL: (self.blend.forecast(grid, origins, leads) + change + effect, spread * width),
-            LAST_VALUE: (Repeat().forecast(grid.plain, origins, leads), spread),
+            LAST_VALUE: (SeasonalNaive().forecast(grid.plain, origins, leads), spread),
             SEASONAL: (self.seasonal.forecast(grid.plain, origins, leads), spread),
             RIDGE: (self.blend.ridge.forecast(grid, origins, leads) + effect, spread),
         }
 
     def bands(self, grid: Grid, origins: Ints) -> dict[str, Band]:
         """Each method's forecasts. The model's give way to a local one after a change of level."""
-        raw, leads = self.raw_forecasts(grid, origins), np.arange(1, self.layout.horizon + 1)
+        raw, leads = self.raw_forecasts(grid, origins), self.layout.leads
         pairs = {name: np.stack([mean, spread * self.half_widths[name]]) for name, (mean, spread) in raw.items()}
         for name, widths in self._recent_widths(grid, origins).items():
             pairs[name][1] = np.maximum(pairs[name][1], widths)
@@ -131,9 +128,9 @@ class Model:
         exact = {name: widths < _EXACT * self.layout.changes[0] for name, widths in self.half_widths.items()}
         if self.layout.series or not any(each.any() for each in exact.values()):
             return {}
-        leads = np.arange(1, self.layout.horizon + 1)
+        leads = self.layout.leads
         places = np.arange(max(origins[0] - leads[-1] - RECENT_ERRORS, grid.known[0]), origins[-1] + 1)
-        future = grid.future(places, leads) + grid.effect[places[:, None] + leads]
+        future = grid.targets(places, leads) + grid.effect[places[:, None] + leads]
         future[places - grid.known[0] < self.rows_needed - 1] = np.nan  # Forecasts from too short a past prove nothing.
         return {
             name: exact[name] * recent_half_widths(future - mean, self.level)[origins - places[0]]
@@ -145,42 +142,40 @@ class Model:
         """The share of each naive method in the model's forecast, (origins,)."""
         if not self.layout.format_1:
             return {}
-        shares = fallback_shares(grid, self.blend, [Repeat(), self.seasonal], origins)
+        shares = fallback_shares(grid, self.blend, [SeasonalNaive(), self.seasonal], origins)
         return {LAST_VALUE: shares[:, 0], SEASONAL: shares[:, 1]}
 
-    def _cautions(self, grid: Grid) -> dict[str, Bools]:
-        """Each thing that may be unusual about a forecast, and the series of which it is true."""
+    def _warnings(self, grid: Grid) -> dict[str, Bools]:
+        """Each warning that a forecast may need, and the series that need it."""
         layout, lasts = self.layout, grid.lasts
         leans = "so the forecast leans on it"
-        cautions = {
+        messages = {
             f"the {name} baseline has done far better than the model on the latest rows, {leans}": share > 0.25
             for name, share in self._fallbacks(grid, lasts).items()
         }
         jumped, _ = after_jump(grid, self.blend.others[0], lasts, np.array([1]))
         shifted = np.maximum(shift_share(grid, lasts, self.usual_shift), jumped) > 0.25
-        cautions[f"the level has changed more than the fit allows for; smoothing follows such a change, {leans}"] = (
-            shifted
-        )
-        spiked = np.isnan(grid.target[lasts])
-        cautions["the last value lies far from the others, so it was taken for a spike and left out"] = spiked
-        silent = grid.stale[lasts[:, None] - np.arange(layout.reach + 1)].all(axis=1)
+        changed = f"the level has changed more than the fit allows for; smoothing follows such a change, {leans}"
+        spiked = "the last value lies far from the others, so it was taken for a spike and left out"
+        messages |= {changed: shifted, spiked: np.isnan(grid.target[lasts])}
+        silent = grid.stale[lasts[:, None] - np.arange(layout.lookback + 1)].all(axis=1)
         for name, column in zip(layout.columns[1:], silent.T, strict=True):
-            cautions[f"there are no recent values of {name!r}, so the forecast may be worse than usual"] = column
+            messages[f"there are no recent values of {name!r}, so the forecast may be worse than usual"] = column
         if np.max(self._recent_widths(grid, lasts).get(MODEL, 0.0)) > _EXACT * layout.changes[0]:
-            cautions[
+            messages[
                 "the forecast was nearly always exact in the fit but has erred of late, so the intervals rest on the "
                 "latest errors; fit again if the series has changed"
             ] = lasts >= 0
-        return cautions
+        return messages
 
     def to_parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Tensors and JSON settings, which `from_parts` turns back into this model."""
         ridge, widths = self.blend.ridge, np.stack([self.half_widths[name] for name in METHODS])
         arrays = {"ridge": ridge.weights, "blend": self.blend.weights, "half_widths": widths}
         settings: dict[str, Any] = {
-            "layout": asdict(self.layout),
+            "layout": self.layout.to_dict(),
             "seasonal": asdict(self.seasonal),
-            "ridge": {"repeat": asdict(ridge.start), "penalties": ridge.penalties},
+            "ridge": {"repeat": asdict(ridge.base), "penalties": ridge.penalties},
             "repeats": [asdict(each) for each in self.blend.others],
             "usual_shift": self.usual_shift,
             "effect": self.effect and asdict(self.effect),
@@ -212,23 +207,23 @@ class Model:
         model = cls(
             Layout.from_dict(settings["layout"]),
             level,
-            Repeat(**settings["seasonal"]),
+            SeasonalNaive(**settings["seasonal"]),
             Effect(**settings["effect"]) if settings.get("effect") else None,
             Blend(ridge, list(map(local_from_dict, settings["repeats"])), tensors["blend"].numpy()),
             correction,
             dict(zip(METHODS, tensors["half_widths"].numpy(), strict=True)),
             settings.get("usual_shift"),
         )
-        model._try_out()
+        model._validate()
         return model
 
-    def _try_out(self) -> None:
+    def _validate(self) -> None:
         """Raise an error unless the parts fit together, and give a finite forecast of a constant series."""
         layout, blend = self.layout, self.blend
-        for repeat in (self.seasonal, blend.ridge.start, *blend.others):
-            if isinstance(repeat, Repeat):
-                season = whole_number("a repeated season", repeat.season, 1, layout.reach)
-                whole_number("the seasons repeated", repeat.count, 1, layout.reach // season)
+        for local in (self.seasonal, blend.ridge.base, *blend.others):
+            if isinstance(local, SeasonalNaive):
+                season = whole_number("a repeated season", local.season, 1, layout.lookback)
+                whole_number("the seasons repeated", local.count, 1, layout.lookback // season)
         arrays = (blend.ridge.weights, blend.weights, *self.half_widths.values())
         if {array.shape[-1] for array in arrays} != {layout.horizon}:
             raise ValueError(f"its weights are not for a horizon of {layout.horizon}")

@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thesis_ext.bottleneck import CausalIB
-
-from .arrays import Floats, Ints, spread
-from .blend import Blend
-from .grid import Grid
-from .layout import WINDOW, Layout
-from .local import Repeat, Smoothing
+from thesis_ext.forecasting.arrays import Floats, Ints, last_of_series, log_spaced
+from thesis_ext.forecasting.blend import Blend
+from thesis_ext.forecasting.grid import Grid
+from thesis_ext.forecasting.layout import WINDOW, Layout
+from thesis_ext.forecasting.local import SeasonalNaive, Smoothing
 
 STRIDE = WINDOW // 2  # A window yields forecasts for its second half, so each has read at least this many steps.
 _MOST_DEVIATIONS = 8.0
@@ -24,7 +23,7 @@ _MOST_SIDE = 64  # Columns of side information for the inputs known ahead.
 
 @dataclass(frozen=True)
 class Correction:
-    """A trained network, and how far validation trusts it."""
+    """A trained network, and the weights that validation gave its mean and its spread."""
 
     network: CausalIB
     units: Floats  # (network leads,): the usual size of the linear forecast's errors, at usual volatility
@@ -34,7 +33,7 @@ class Correction:
     def forecast(self, grid: Grid, blend: Blend, origins: Ints) -> tuple[Floats, Floats]:
         """What to add to the linear forecast, and a factor on the interval's width; both (origins, horizon)."""
         series = grid.series[origins]
-        back = (origins[np.searchsorted(series, series, "right") - 1] - origins) % STRIDE
+        back = (origins[last_of_series(series)] - origins) % STRIDE
         ends, window = np.unique(origins + back, return_inverse=True)
         steps = ends[:, None] + np.arange(1 - WINDOW, 1)
         places, where = np.unique(steps.ravel(), return_inverse=True)
@@ -49,7 +48,7 @@ class Correction:
 
 def network_leads(layout: Layout) -> Ints:
     """The leads that the network predicts: all of them, up to a horizon of 128. The others are interpolated."""
-    return spread(layout.horizon, 128, 64)
+    return log_spaced(layout.horizon, 128, 64)
 
 
 def network_inputs(grid: Grid, blend: Blend, places: Ints) -> tuple[Floats, Floats]:
@@ -61,8 +60,8 @@ def network_inputs(grid: Grid, blend: Blend, places: Ints) -> tuple[Floats, Floa
     """
     layout = grid.layout
     cycles = [cycle for cycle in layout.cycles if cycle in blend.ridge.penalties or cycle == "day"]
-    calendar = np.hstack([np.empty((len(places), 0)), *(grid.waves(places, cycle, 2) for cycle in cycles)])
-    leads = spread(layout.horizon, 4, 0)
+    calendar = np.hstack([np.empty((len(places), 0)), *(grid.fourier_terms(places, cycle, 2) for cycle in cycles)])
+    leads = log_spaced(layout.horizon, 4, 0)
     movement = layout.changes[0] * grid.volatility[places, None]
     target = grid.filled[:, None]
     outlook = blend.forecast(grid, places, leads)
@@ -77,7 +76,7 @@ def network_inputs(grid: Grid, blend: Blend, places: Ints) -> tuple[Floats, Floa
         calendar,
     ]
     count = max(_MOST_SIDE // max(len(layout.future), 1), 2)
-    ahead = grid.inputs[places[:, None] + spread(layout.horizon, count, 0)].reshape(len(places), -1)
+    ahead = grid.inputs[places[:, None] + log_spaced(layout.horizon, count, 0)].reshape(len(places), -1)
     return np.hstack(columns).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS), np.hstack([calendar, ahead])
 
 
@@ -110,7 +109,7 @@ def _shape(grid: Grid, places: Ints, outlook: Floats, leads: Ints) -> list[Float
     """What tells one series of a long table from another, whatever their scales."""
     layout, movement, last = grid.layout, grid.volatility[places, None], grid.filled[places, None]
     season, one = layout.seasons[0], np.array([1])
-    rivals = [each.forecast(grid, places, leads) for each in (Smoothing(), Smoothing(0.0), Repeat(season))]
+    rivals = [each.forecast(grid, places, leads) for each in (Smoothing(), Smoothing(0.0), SeasonalNaive(season))]
     height = (last - grid.smoother.zero[places, None]) / movement
     return [
         *((rival - outlook) / movement for rival in rivals),
@@ -126,12 +125,12 @@ def _level(values: Floats, places: Ints, layout: Layout, absolute: bool) -> Floa
     """The values themselves, or how far they lie from their recent mean."""
     if absolute:
         return values[places]
-    lags = min(layout.reach, 96)
+    lags = min(layout.lookback, 96)
     return 2 * (values[places] - sum(values[places - lag] for lag in range(lags)) / lags)
 
 
 def _at_every_lead(values: Floats, layout: Layout) -> Floats:
     leads = network_leads(layout)
-    position = np.interp(np.arange(1, layout.horizon + 1), leads, np.arange(len(leads)))
+    position = np.interp(layout.leads, leads, np.arange(len(leads)))
     below, above = np.floor(position).astype(np.int64), np.ceil(position).astype(np.int64)
     return values[:, below] + (position - below) * (values[:, above] - values[:, below])

@@ -8,14 +8,13 @@ from typing import Any
 import pandas as pd
 
 from thesis_ext import _plotting
+from thesis_ext.forecasting import plots
+from thesis_ext.forecasting.forecaster import Forecaster
+from thesis_ext.forecasting.scores import Scores
 from thesis_ext.io.atomic import atomic_paths
 from thesis_ext.io.csv_writer import write_csv
 from thesis_ext.io.json_file import has_keys, strict_json
 from thesis_ext.io.outputs import check_outputs
-
-from . import plots
-from .forecaster import Forecaster
-from .scores import Scores
 
 FORECAST, REPORT, PLOT = "forecast.csv", "report.json", "forecast.png"
 MODEL, SWEEP = "model.safetensors", "beta_sweep.png"

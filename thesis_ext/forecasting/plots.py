@@ -10,9 +10,8 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from thesis_ext.forecasting.model import LAST_VALUE, MODEL, RIDGE, SEASONAL
 from thesis_ext.io.step import infer_step
-
-from .model import LAST_VALUE, MODEL, RIDGE, SEASONAL
 
 # The model is drawn wide and beneath, so that a baseline that it equals stays visible.
 _STYLES: dict[str, dict[str, Any]] = {
@@ -77,7 +76,7 @@ def draw_sweep(figure: Figure, trials: Sequence[Mapping[str, Any]]) -> None:
     for axes, (key, (title, label)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         axes.plot(table["beta"], table[key], "o-")
         if len(collapsed):
-            axes.plot(collapsed["beta"], collapsed[key], "C1x", markersize=11, label="code collapsed")
+            axes.plot(collapsed["beta"], collapsed[key], "C1x", markersize=11, label="latent collapsed")
         axes.set(title=title, xlabel="β", ylabel=label, xscale="log")
     figure.axes[0].axhline(trials[0]["linear_mae"], color="C6", linestyle=":", label="linear forecast alone")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)

@@ -1,4 +1,4 @@
-"""The ridge forecast: a local forecast to start from, plus a ridge regression on what that gets wrong.
+"""The ridge forecast: a local forecast as its base, plus a ridge regression on what that gets wrong.
 
 The regressors come in groups, each with its own penalty. The latest lags are always kept, if only at the heaviest.
 Any other group must help on later rows than it was fitted on, so a patternless series stays near its local forecast.
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from .arrays import Floats, Ints, chunks, sample, spread
-from .grid import Grid
-from .local import Local, local_forecasts
+from thesis_ext.forecasting.arrays import Floats, Ints, chunks, log_spaced, sample
+from thesis_ext.forecasting.grid import Grid
+from thesis_ext.forecasting.local import Local, local_forecasts
 
 DENSE_LAGS = 192  # Older values of the target are pooled into ever longer means.
 _PENALTIES = (1e-6, 1e-3, 1e-2, 1e-1, 1.0)  # Relative to each regressor's sum of squares.
@@ -26,7 +26,7 @@ _SCORED_ORIGINS = 1000  # In each fold; more in a long table, whose series diffe
 class Ridge:
     """A fitted ridge forecast."""
 
-    start: Local
+    base: Local
     penalties: dict[str, float]  # For each group in use.
     weights: Floats  # (regressors, horizon)
 
@@ -34,39 +34,40 @@ class Ridge:
         """The scaled target, (origins, leads)."""
         weights = self.weights[:, leads - 1]
         changes = [_regressors(grid, part, list(self.penalties)) @ weights for part in chunks(origins)]
-        return self.start.forecast(grid, origins, leads) + np.concatenate(changes)
+        return self.base.forecast(grid, origins, leads) + np.concatenate(changes)
 
 
 @dataclass(frozen=True)
 class Choice:
     """The settings that the search chose, and what it saw."""
 
-    start: Local
+    base: Local
     penalties: dict[str, float]
-    starts: list[Local]  # All that were tried.
+    bases: list[Local]  # All that were tried.
     leads: Ints  # Those that were scored.
-    errors: list[Floats]  # For each fold, (1 + starts, origins, leads): the chosen forecast's, then each start's.
+    errors: list[Floats]  # For each fold, (1 + bases, origins, leads): the chosen forecast's, then each base's.
 
 
 def fit_ridge(grid: Grid, origins: Ints, choice: Choice) -> Ridge:
-    """Fit all leads on `origins`. With no origins, the forecast is the start alone."""
-    start, penalties = choice.start, choice.penalties
-    groups, leads = list(penalties), np.arange(1, grid.layout.horizon + 1)
-    gram, moments = _normal_equations(grid, origins, groups, [start], leads)
-    return Ridge(start, penalties, solve(gram, moments, np.array([penalties[g] for g in _owners(grid, groups)])))
+    """Fit all leads on `origins`. With no origins, the forecast is the base alone."""
+    base, penalties = choice.base, choice.penalties
+    groups, leads = list(penalties), grid.layout.leads
+    gram, moments = _normal_equations(grid, origins, groups, [base], leads)
+    penalty = np.array([penalties[group] for group in _regressor_groups(grid, groups)])
+    return Ridge(base, penalties, solve(gram, moments, penalty))
 
 
 def choose_ridge(grid: Grid, origins: Ints) -> Choice:
-    """Choose the start and the penalties, adding one group at a time, by forecasting each fold from those before."""
+    """Choose the base and the penalties, adding one group at a time, by forecasting each fold from those before."""
     search = _Search(grid, origins)
     deviations = 1 if search.fold_size >= _MANY_FORECASTS * grid.layout.horizon else 3
     penalties = {"latest lags": max(_PENALTIES)} if search.folds else {}
     losses = search.losses(penalties)
-    start = int(losses.mean(axis=0).argmin())
-    if not _is_better(losses[:, start], losses[:, 0], deviations):
-        start = 0
-    best = losses[:, start]
-    # The lags are first tried together, as in a plain ridge regression: no one group of them may beat a good start.
+    base = int(losses.mean(axis=0).argmin())
+    if not _is_better(losses[:, base], losses[:, 0], deviations):
+        base = 0
+    best = losses[:, base]
+    # The lags are first tried together, as in a plain ridge regression: no one group of them may beat a good base.
     # Each group is then tried twice, since some help only beside others.
     lags = [group for group in search.groups if group in _LAG_GROUPS]
     for groups in [lags, *([group] for group in 2 * search.groups)]:
@@ -74,12 +75,12 @@ def choose_ridge(grid: Grid, origins: Ints) -> Choice:
         trials = np.stack([search.losses(each) for each in tried], axis=1)
         which, other = np.unravel_index(trials.mean(axis=0).argmin(), trials.shape[1:])
         if _is_better(trials[:, which, other], best, deviations):
-            penalties, start, best = tried[which], int(other), trials[:, which, other]
+            penalties, base, best = tried[which], int(other), trials[:, which, other]
     errors = [
-        np.concatenate([ours[start, None], alone])
+        np.concatenate([ours[base, None], alone])
         for ours, alone in zip(search.errors(penalties), search.errors({}), strict=True)
     ]
-    return Choice(search.starts[start], penalties, search.starts, search.leads, errors)
+    return Choice(search.bases[base], penalties, search.bases, search.leads, errors)
 
 
 def log_error(errors: Floats) -> Floats:
@@ -100,55 +101,54 @@ class _Search:
 
     def __init__(self, grid: Grid, origins: Ints) -> None:
         layout = grid.layout
-        self.starts = local_forecasts(grid)
+        self.bases = local_forecasts(grid)
         self.groups = [*_LAG_GROUPS, *layout.cycles, "other columns' lags", "drift", "level", "other columns' levels"]
         if layout.series:  # A level is measured from its series' median, which tells of the later rows.
             self.groups.remove("level")
-        self.owners = np.array(_owners(grid, self.groups))
-        self.groups = [group for group in self.groups if group in self.owners]
-        self.leads = leads = np.unique(np.rint(1 + (layout.horizon - 1) * np.linspace(0, 1, 12) ** 1.5)).astype(
-            np.int64
-        )
+        self.group_of = np.array(_regressor_groups(grid, self.groups))
+        self.groups = [group for group in self.groups if group in self.group_of]
+        spaced = 1 + (layout.horizon - 1) * np.linspace(0, 1, 12) ** 1.5
+        self.leads = leads = np.unique(np.rint(spaced).astype(np.int64))
         self.folds = []
         origins = origins[np.argsort(grid.time[origins], kind="stable")]
-        gram, moments = _normal_equations(grid, origins[:0], self.groups, self.starts, leads)
+        gram, moments = _normal_equations(grid, origins[:0], self.groups, self.bases, leads)
         summed = 0
-        scorable = origins[~np.isnan(grid.future(origins, leads)).all(axis=1)]
+        scorable = origins[~np.isnan(grid.targets(origins, leads)).all(axis=1)]
         scorable = scorable[len(scorable) * 2 // 5 :]
         self.fold_size = len(scorable) / FOLDS
         for fold in filter(len, np.array_split(scorable, FOLDS)):
             usable = int(np.searchsorted(grid.time[origins], grid.time[fold[0]] - layout.horizon, side="right"))
-            more = _normal_equations(grid, np.sort(origins[summed:usable]), self.groups, self.starts, leads)
+            more = _normal_equations(grid, np.sort(origins[summed:usable]), self.groups, self.bases, leads)
             gram, moments, summed = gram + more[0], moments + more[1], usable
             scored = sample(fold, _SCORED_ORIGINS * (4 if layout.series else 1))
-            errors = np.stack([grid.future(scored, leads) - each.forecast(grid, scored, leads) for each in self.starts])
+            errors = np.stack([grid.targets(scored, leads) - each.forecast(grid, scored, leads) for each in self.bases])
             self.folds.append((gram, moments, _regressors(grid, scored, self.groups), errors))
 
     def errors(self, penalties: dict[str, float]) -> Iterator[Floats]:
-        """Each fold's errors with each start, (starts, origins, leads)."""
-        used = np.flatnonzero(np.isin(self.owners, list(penalties)))
-        penalty = np.array([penalties[group] for group in self.owners[used]])
+        """Each fold's errors with each base, (bases, origins, leads)."""
+        used = np.flatnonzero(np.isin(self.group_of, list(penalties)))
+        penalty = np.array([penalties[group] for group in self.group_of[used]])
         for gram, moments, regressors, errors in self.folds:
             changes = regressors[:, used] @ solve(gram[np.ix_(used, used)], moments[used], penalty)
             yield errors - changes.reshape(len(changes), len(errors), -1).swapaxes(0, 1)
 
     def losses(self, penalties: dict[str, float]) -> Floats:
-        """The `log_error` of each fold with each start, (folds, starts)."""
-        return np.array([log_error(errors) for errors in self.errors(penalties)] or [np.zeros(len(self.starts))])
+        """The `log_error` of each fold with each base, (folds, bases)."""
+        return np.array([log_error(errors) for errors in self.errors(penalties)] or [np.zeros(len(self.bases))])
 
 
 def _normal_equations(
-    grid: Grid, origins: Ints, groups: Sequence[str], starts: Sequence[Local], leads: Ints
+    grid: Grid, origins: Ints, groups: Sequence[str], bases: Sequence[Local], leads: Ints
 ) -> tuple[Floats, Floats]:
-    """XᵀX and XᵀY, with a column of Y for each start and lead. An origin weighs as much as its leads have values."""
-    width = len(_owners(grid, groups))
-    gram, moments = np.zeros((width, width)), np.zeros((width, len(starts) * len(leads)))
+    """XᵀX and XᵀY, with a column of Y for each base and lead. An origin weighs as much as its leads have values."""
+    width = len(_regressor_groups(grid, groups))
+    gram, moments = np.zeros((width, width)), np.zeros((width, len(bases) * len(leads)))
     for part in chunks(origins):
-        weight = np.sqrt(np.mean(~np.isnan(grid.future(part, leads)), axis=1, keepdims=True))
+        weight = np.sqrt(np.mean(~np.isnan(grid.targets(part, leads)), axis=1, keepdims=True))
         x = _regressors(grid, part, groups) * weight
         future = grid.filled[part[:, None] + leads]
         gram += x.T @ x
-        moments += x.T @ (np.hstack([future - start.forecast(grid, part, leads) for start in starts]) * weight)
+        moments += x.T @ (np.hstack([future - base.forecast(grid, part, leads) for base in bases]) * weight)
     return gram, moments
 
 
@@ -160,7 +160,7 @@ def solve(gram: Floats, moments: Floats, penalty: Floats) -> Floats:
     return linalg.cho_solve(linalg.cho_factor(damped, check_finite=False), moments, check_finite=False)
 
 
-def _owners(grid: Grid, groups: Sequence[str]) -> list[str]:
+def _regressor_groups(grid: Grid, groups: Sequence[str]) -> list[str]:
     """The group of each regressor."""
     return [group for group in groups for _ in range(_group(grid, grid.known[:1], group).shape[1])]
 
@@ -171,16 +171,16 @@ def _regressors(grid: Grid, origins: Ints, groups: Sequence[str]) -> Floats:
 
 def _group(grid: Grid, origins: Ints, group: str) -> Floats:
     """One group's regressors, (origins, regressors)."""
-    reach, others = grid.layout.reach, grid.others.shape[1]
+    lookback, others = grid.layout.lookback, grid.others.shape[1]
     ones = np.ones((len(origins), 1))
     if group in _LAG_GROUPS:
         first, stop = _LAG_GROUPS[group]
-        edges = np.concatenate([[0], spread(reach - 1, DENSE_LAGS + 32, DENSE_LAGS)])
+        edges = np.concatenate([[0], log_spaced(lookback - 1, DENSE_LAGS + 32, DENSE_LAGS)])
         return _pooled_lags(grid.filled[:, None], origins, edges[first : None if stop is None else stop + 1])
     if group == "other columns' lags":
         count = int(np.clip(192 // max(others, 1), 6, 48))
         return _pooled_lags(
-            grid.others, origins, np.concatenate([[0], spread(min(reach - 1, 96), count, count * 3 // 4)])
+            grid.others, origins, np.concatenate([[0], log_spaced(min(lookback - 1, 96), count, count * 3 // 4)])
         )
     if group == "other columns' levels":
         return np.hstack([grid.others[origins], ones]) if others else grid.others[origins]
@@ -190,11 +190,11 @@ def _group(grid: Grid, origins: Ints, group: str) -> Floats:
     size = grid.volatility[origins, None] if grid.layout.series else ones
     if group == "drift":
         return size
-    waves = size * grid.waves(origins, group, 6)
+    terms = size * grid.fourier_terms(origins, group, 6)
     if group in ("week", "year") and "day" in grid.layout.cycles:  # The daily pattern differs by weekday and season.
-        products = grid.waves(origins, "day", 2)[:, :, None] * grid.waves(origins, group, 3)[:, None, :]
-        return np.hstack([waves, size * products.reshape(len(origins), -1)])
-    return waves
+        products = grid.fourier_terms(origins, "day", 2)[:, :, None] * grid.fourier_terms(origins, group, 3)[:, None, :]
+        return np.hstack([terms, size * products.reshape(len(origins), -1)])
+    return terms
 
 
 def _pooled_lags(values: Floats, origins: Ints, edges: Ints) -> Floats:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .arrays import Floats, chunks
-from .history import History
-from .model import METHODS, MODEL, Model
+from thesis_ext.forecasting.arrays import Floats, chunks
+from thesis_ext.forecasting.history import History
+from thesis_ext.forecasting.model import METHODS, MODEL, Model
 
 _METRICS = ["mae", "mse", "coverage", "mase"]
 
@@ -69,7 +69,7 @@ def score_model(model: Model, history: History, after: pd.DatetimeIndex) -> Scor
     A forecast reads only the rows up to its own, and the inputs known ahead. In each series, only those whose whole
     horizon lies within the history count, if there are any. Raises NothingToScore if no value can be scored.
     """
-    horizon = model.layout.horizon - model.layout.clock_shift
+    horizon = model.layout.asked_horizon
     leads, metrics = np.arange(1, horizon + 1), _METRICS[: 3 + history.keyed]
     # The sums of each metric, and last of the values scored.
     by_lead, by_series = np.zeros((len(METHODS), horizon, 5)), np.zeros((len(after), 5))

@@ -11,15 +11,14 @@ import torch
 from thesis_ext._distributed import World
 from thesis_ext._progress import progress_bar
 from thesis_ext.bottleneck import CausalIB
-
-from .arrays import Floats, Ints, chunks, sample
-from .blend import Blend
-from .grid import Grid
-from .intervals import mean_size
-from .layout import WINDOW
-from .network import STRIDE, Correction, as_tensor, network_inputs, network_leads, network_targets
-from .ridge import log_error
-from .trainer import COLLAPSED_KL, Recipe, Sequences, Trainer, gradients_on, measure
+from thesis_ext.forecasting.arrays import Floats, Ints, chunks, last_of_series, sample
+from thesis_ext.forecasting.blend import Blend
+from thesis_ext.forecasting.grid import Grid
+from thesis_ext.forecasting.intervals import mean_size
+from thesis_ext.forecasting.layout import WINDOW
+from thesis_ext.forecasting.network import STRIDE, Correction, as_tensor, network_inputs, network_leads, network_targets
+from thesis_ext.forecasting.ridge import log_error
+from thesis_ext.forecasting.trainer import COLLAPSED_KL, Recipe, Sequences, Trainer, gradients_on, measure
 
 DEFAULT_BETAS = (0.01, 0.1, 1.0)
 _PATIENCE = 100  # Steps without a gain, on top of half as many as the best network took.
@@ -46,7 +45,7 @@ class Trial:
     steps: int  # After which the network was at its best.
     mae: float  # In the target's units, or in a long table each series' scale, with the whole correction applied.
     linear_mae: float  # With none of it.
-    kl: float  # Nats per step: an upper bound on what the code keeps of the inputs.
+    kl: float  # Nats per step: an upper bound on what the latent keeps of the inputs.
     information: float  # Nats per step that the network gains on the linear forecast with errors of a fixed spread.
     collapsed: bool
 
@@ -65,7 +64,7 @@ def choose_network(
     for beta in training.betas or DEFAULT_BETAS:
         network, trial = validation.train(beta)
         trials.append(trial)
-        corrections.append(None if trial.collapsed else training.world.share(validation.trusted(network)))
+        corrections.append(None if trial.collapsed else training.world.share(validation.shrunk(network)))
         if not (training.betas or grid.layout.series or any(corrections)):
             break
     alive = [pair for pair in zip(corrections, trials, strict=True) if not pair[1].collapsed]
@@ -112,7 +111,7 @@ class _Task:
         return torch.from_numpy(np.searchsorted(self.places, origins))
 
     def errors(self, origins: Ints, leads: Ints) -> Floats:
-        return self.grid.future(origins, leads) - self.blend.forecast(self.grid, origins, leads)
+        return self.grid.targets(origins, leads) - self.blend.forecast(self.grid, origins, leads)
 
     def networks(self, beta: float) -> Iterator[CausalIB]:
         """A running average of the weights, after each step of training."""
@@ -132,10 +131,10 @@ class _Validation:
     def __init__(self, task: _Task, origins: Ints) -> None:
         self.task, grid = task, task.grid
         series = grid.series[origins]
-        ends = origins[(np.searchsorted(series, series, "right") - 1 - np.arange(len(origins))) % STRIDE == 0]
+        ends = origins[(last_of_series(series) - np.arange(len(origins))) % STRIDE == 0]
         self.windows = task.late.windows(task.rows(sample(ends, 1024)), WINDOW)
         self.origins = sample(origins, 16_000_000 // max(grid.layout.horizon, 500))
-        self.errors = task.errors(self.origins, np.arange(1, grid.layout.horizon + 1))
+        self.errors = task.errors(self.origins, grid.layout.leads)
 
     def train(self, beta: float) -> tuple[CausalIB, Trial]:
         """Train until the validation NLL has long stopped falling, and keep the network that was best."""
@@ -159,8 +158,8 @@ class _Validation:
         kl = min(kl, best_kl)  # An early checkpoint still holds some of the noise of its initial weights.
         return best, Trial(beta, best_step, mae, linear_mae, kl, self._fixed_nll() - best_nll, kl < COLLAPSED_KL)
 
-    def trusted(self, network: CausalIB) -> Correction | None:
-        """Weigh the network's change and its spread by how surely they help. None if neither does."""
+    def shrunk(self, network: CausalIB) -> Correction | None:
+        """Shrink the network's change and its spread by the significance of their gains. None if neither does."""
         grid, units = self.task.grid, self.task.units
         if not can_judge(len(self.origins), grid.layout.horizon):
             return None
@@ -169,10 +168,10 @@ class _Validation:
         if blocks[-1] < _BLOCKS:
             blocks = np.arange(len(blocks)) * _BLOCKS // len(blocks)
         weight = float(min(np.linspace(0, 1, 11), key=lambda weight: float(log_error(self.errors - weight * change))))
-        weight *= _trust(np.abs(self.errors) - np.abs(self.errors - weight * change), blocks)
+        weight *= _shrinkage_factor(np.abs(self.errors) - np.abs(self.errors - weight * change), blocks)
         sizes = np.abs(self.errors - weight * change) / grid.volatility[self.origins, None]
         power = min((0.5, 1.0), key=lambda power: np.nanmean(_laplace_nll(sizes, width**power)))
-        power *= _trust(_laplace_nll(sizes, 1.0) - _laplace_nll(sizes, width**power), blocks)
+        power *= _shrinkage_factor(_laplace_nll(sizes, 1.0) - _laplace_nll(sizes, width**power), blocks)
         return Correction(network, units, weight, power) if weight or power else None
 
     def _mae(self, change: Floats | float) -> float:
@@ -189,7 +188,7 @@ def can_judge(origins: int, horizon: int) -> bool:
     return origins >= 3 * max(horizon, _BLOCKS)
 
 
-def _trust(gains: Floats, blocks: Ints) -> float:
+def _shrinkage_factor(gains: Floats, blocks: Ints) -> float:
     """From 0, unless the gains (origins, leads) are two standard errors above zero, to 1 where they are certain."""
     sums = np.bincount(blocks, np.nansum(gains, axis=1))
     mean, error = float(sums.mean()), float(sums.std(ddof=1)) / math.sqrt(len(sums))

@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Floats, Ints, chunks
+from thesis_ext.forecasting.arrays import Floats, Ints, chunks
 
 _SEASONS, _LONGEST_WINDOW = 10, 480
 _STEPS = 96  # That the smoothers run over.
@@ -59,9 +59,9 @@ class Smoother:
         tiled = np.tile(pattern, seasons)
         window -= tiled * np.where(relative, (window - zero) / np.where(relative, 1 + tiled, 1.0), 1.0)
         level, *trends = _smooth(window := window[:, -_STEPS:], season)
-        easing = np.where(relative[:, 0], _easing(window - zero, level - zero[:, 0]), 1.0)
+        damping = np.where(relative[:, 0], _decline_damping(window - zero, level - zero[:, 0]), 1.0)
         return np.column_stack(
-            [level, *(np.where(each < 0, easing * each, each) for each in trends), relative, pattern]
+            [level, *(np.where(each < 0, damping * each, each) for each in trends), relative, pattern]
         )
 
 
@@ -117,7 +117,7 @@ def _line(window: Floats) -> tuple[Floats, Floats]:
     return slope, slope * moment / (np.nansum(window**2, axis=1) + 1e-300)
 
 
-def _easing(window: Floats, level: Floats) -> Floats:
+def _decline_damping(window: Floats, level: Floats) -> Floats:
     """A factor on the decline of a positive series. It slows as the series nears zero, unless it has kept to a line."""
     straight, mean = _line(window)[1] ** 8, np.nanmean(window, axis=1).clip(1e-300)
     return straight + (1 - straight) * (level.clip(0, mean) / mean) ** 2

@@ -10,7 +10,7 @@ from torch import Tensor
 from thesis_ext._distributed import World
 from thesis_ext.bottleneck import CausalIB
 
-COLLAPSED_KL = 0.02  # Nats per step. A code that carries less says next to nothing about the input.
+COLLAPSED_KL = 0.02  # Nats per step. A latent that carries less says next to nothing about the input.
 
 
 @dataclass(frozen=True)
