@@ -131,6 +131,18 @@ def test_a_fit_reads_a_bounded_sample_and_still_serves_every_series(monkeypatch)
     np.testing.assert_allclose(forecaster.predict(table)["mean"], truth["y"], rtol=0.08)
 
 
+def test_a_fit_does_not_pad_thousands_of_tiny_series_to_the_seasons_of_a_few_long_ones():
+    lengths = np.repeat([3, 4000], [3000, 3])
+    hours = np.concatenate([np.arange(length) for length in lengths])
+    y = 50 + 10 * np.sin(hours * np.pi / 12) + 0.1 * np.random.RandomState(0).standard_normal(len(hours))
+    table = pd.DataFrame({"n": np.repeat(np.arange(3003), lengths), "y": y}, pd.to_datetime(hours, unit="h"))
+    forecaster = pooled(series="n").fit(table)
+    assert 12_000 < forecaster.report_["rows"] < 12_000 + 3 * 1500 and forecaster.report_["series"] == 3003
+    forecast = forecaster.predict(table.query("n >= 2999"))["mean"]
+    np.testing.assert_allclose(forecast[3002], 50 + 10 * np.sin(np.arange(4000, 4006) * np.pi / 12), atol=0.3)
+    assert forecast[2999].between(40, 60).all()
+
+
 def test_scores_equal_a_direct_calculation(fitted):
     table, truth = shops()
     errors = (fitted.predict(table)["mean"] - truth["y"]).abs().groupby(["town", "shop"]).mean()

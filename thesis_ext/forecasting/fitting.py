@@ -15,7 +15,7 @@ from thesis_ext.forecasting.effect import choose_effect
 from thesis_ext.forecasting.grid import Grid, build_grid
 from thesis_ext.forecasting.history import History
 from thesis_ext.forecasting.intervals import half_widths
-from thesis_ext.forecasting.layout import WINDOW, fitted_rows, plan_layout, usual_rows
+from thesis_ext.forecasting.layout import WINDOW, fitted_rows, longest_series, plan_layout, usual_rows
 from thesis_ext.forecasting.level_changes import usual_shift
 from thesis_ext.forecasting.local import SeasonalNaive
 from thesis_ext.forecasting.model import METHODS, Model, prepared
@@ -35,6 +35,7 @@ def fit_model(
     history = fitted_rows(whole)
     held_out = _held_out_rows(history, horizon)
     layout, left_out = plan_layout(whole, history, held_out, horizon, future)
+    history = longest_series(history, layout)
     given = build_grid(history, layout)
     # The times of the last targets that choose anything, and that train the network while it is being chosen.
     end, split = (_time_before(given, values) for values in (held_out, 2 * held_out))

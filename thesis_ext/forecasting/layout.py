@@ -20,6 +20,7 @@ MOST_STEPS = 200_000
 WINDOW = 48  # The steps that the network reads at once.
 _LONGEST_SEASON = 2016  # A week of five-minute steps.
 _LEAST_DENSITY = 0.05
+_MOST_PADDING = 1_000_000  # Empty steps between the series of a fit.
 _FILE_KEYS = {"lookback": "reach", "unchanged_share": "stillness"}  # Fields that have another name in a model file.
 
 
@@ -103,6 +104,14 @@ def fitted_rows(history: History) -> History:
     costs = np.minimum(steps, most)[order] + WINDOW / 2
     drawn = np.isin(history.series, order[np.cumsum(costs) - costs < MOST_STEPS])
     return history.take(drawn & (np.cumsum(steps)[history.series] - np.cumsum(distances) < most))
+
+
+def longest_series(history: History, layout: Layout) -> History:
+    """As many series as a fit can pad. Padding suits the longest season and the horizon, however short a series is."""
+    most = _MOST_PADDING // (layout.padding + layout.horizon)
+    if len(history.keys) <= most:
+        return history
+    return history.take(np.isin(history.series, np.argsort(-history.counts, kind="stable")[:most]))
 
 
 def plan_layout(

@@ -110,6 +110,7 @@ class _Search:
         spaced = 1 + (layout.horizon - 1) * np.linspace(0, 1, 12) ** 1.5
         self.leads = leads = np.unique(np.rint(spaced).astype(np.int64))
         self.folds = []
+        self._losses: dict[frozenset[tuple[str, float]], Floats] = {}
         origins = origins[np.argsort(grid.time[origins], kind="stable")]
         gram, moments = _normal_equations(grid, origins[:0], self.groups, self.bases, leads)
         summed = 0
@@ -122,7 +123,8 @@ class _Search:
             gram, moments, summed = gram + more[0], moments + more[1], usable
             scored = sample(fold, _SCORED_ORIGINS * (4 if layout.series else 1))
             errors = np.stack([grid.targets(scored, leads) - each.forecast(grid, scored, leads) for each in self.bases])
-            self.folds.append((gram, moments, _regressors(grid, scored, self.groups), errors))
+            regressors = np.asfortranarray(_regressors(grid, scored, self.groups))  # Each trial picks some columns.
+            self.folds.append((gram, moments, regressors, errors))
 
     def errors(self, penalties: dict[str, float]) -> Iterator[Floats]:
         """Each fold's errors with each base, (bases, origins, leads)."""
@@ -134,7 +136,10 @@ class _Search:
 
     def losses(self, penalties: dict[str, float]) -> Floats:
         """The `log_error` of each fold with each base, (folds, bases)."""
-        return np.array([log_error(errors) for errors in self.errors(penalties)] or [np.zeros(len(self.bases))])
+        if (key := frozenset(penalties.items())) not in self._losses:  # The search comes back to many settings.
+            folds = [log_error(errors) for errors in self.errors(penalties)]
+            self._losses[key] = np.array(folds or [np.zeros(len(self.bases))])
+        return self._losses[key]
 
 
 def _normal_equations(
