@@ -7,6 +7,9 @@ import torch
 from thesis_ext import CausalIB
 from thesis_ext.bottleneck import StreamState
 
+# With so many sampled paths, `predict` cuts even a dozen steps of a few sequences into pieces.
+MANY_PATHS = 6000
+
 
 @dataclass
 class Problem:

@@ -6,8 +6,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.bottleneck.helpers import make_problem
-from thesis_ext.bottleneck import model as model_module
+from tests.bottleneck.helpers import MANY_PATHS, make_problem
 
 TRACERS = {
     "jit": lambda module, x: torch.jit.trace(module, x, check_trace=False),
@@ -18,15 +17,15 @@ TRACERS = {
 
 
 class Frozen(nn.Module):
-    def __init__(self, method):
+    def __init__(self, method, samples=32):
         super().__init__()
         problem = make_problem(sides=0)
-        self.model, self.method = problem.model.requires_grad_(False), method
+        self.model, self.method, self.samples = problem.model.requires_grad_(False), method, samples
         self.y, self.noise = problem.inputs["y"].detach(), problem.inputs["noise"]
 
     def forward(self, x):
         if self.method == "predict":
-            return self.model.predict(x, seed=17).mean
+            return self.model.predict(x, samples=self.samples, seed=17).mean
         return self.model(x, self.y, noise=self.noise).loss
 
 
@@ -39,9 +38,8 @@ def test_a_trace_follows_new_data(tracer, method):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_traced_prediction_covers_a_longer_series(monkeypatch):
-    monkeypatch.setattr(model_module, "_PIECE_PATH_STEPS", 1)
-    module, x = Frozen("predict"), torch.randn(3, 30, 3)
+def test_a_traced_prediction_covers_a_longer_series():
+    module, x = Frozen("predict", MANY_PATHS), torch.randn(3, 30, 3)
     torch.testing.assert_close(TRACERS["jit"](module, x[:, :12])(x), module(x))
 
 

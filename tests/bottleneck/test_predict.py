@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.bottleneck.helpers import assert_agree, make_problem
-from thesis_ext.bottleneck import model as model_module
+from tests.bottleneck.helpers import MANY_PATHS, assert_agree, make_problem
 from thesis_ext.bottleneck.noise import path_noise
 
 
@@ -63,11 +62,18 @@ def test_streaming_equals_feeding_whole(device, backend, samples, categorical):
     assert state.step == 140 and torch.equal(state.decoder, whole.state.decoder)
 
 
-def test_a_long_series_is_cut_into_pieces_without_a_trace(monkeypatch):
-    problem = make_problem(2, 70)
-    whole = problem.predict()
-    monkeypatch.setattr(model_module, "_PIECE_PATH_STEPS", 1)
-    assert_agree(tensors_of(problem.predict()), tensors_of(whole), 0)
+def test_cutting_a_series_into_pieces_to_bound_the_memory_changes_nothing():
+    problem = make_problem(steps=20)
+    whole, state = problem.predict(samples=MANY_PATHS), None
+    for step in range(20):
+        mean, std, state = problem.predict(slice(step, step + 1), state=state, samples=MANY_PATHS)
+        assert torch.equal(mean[:, 0], whole.mean[:, step]) and torch.equal(std[:, 0], whole.std[:, step])
+    assert_agree(tensors_of((whole.mean, whole.std, state)), tensors_of(whole), 0)
+
+    pieces = []
+    problem.model.encoder.register_forward_hook(lambda _, inputs, __: pieces.append(inputs[0].shape[1]))
+    problem.predict(samples=MANY_PATHS)
+    assert sum(pieces) == 20 and max(pieces) < 12
 
 
 def test_a_state_can_be_used_twice(device):

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.bottleneck.helpers import assert_agree, assert_matches_reference, make_problem, states_of
+from tests.bottleneck.helpers import MANY_PATHS, assert_agree, assert_matches_reference, make_problem, states_of
 from thesis_ext import CausalIB
-from thesis_ext.bottleneck import model as model_module
 
 
 class LeakyLayer(nn.Module):
@@ -111,11 +110,10 @@ def test_a_state_passes_between_the_kernels_and_plain_pytorch():
 
 
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
-def test_any_recurrent_layer_streams_and_agrees_with_its_training(make, monkeypatch):
-    monkeypatch.setattr(model_module, "_PIECE_PATH_STEPS", 1)
+def test_any_recurrent_layer_streams_and_agrees_with_its_training(make):
     problem = with_layers(make)
-    whole, first = problem.predict(samples=3), problem.predict(slice(5), samples=3)
-    second = problem.predict(slice(5, None), samples=3, state=first.state)
+    whole, first = problem.predict(samples=MANY_PATHS), problem.predict(slice(5), samples=MANY_PATHS)
+    second = problem.predict(slice(5, None), samples=MANY_PATHS, state=first.state)
     torch.testing.assert_close(second[:2], (whole.mean[:, 5:], whole.std[:, 5:]))
 
     problem.inputs["noise"].zero_()
@@ -150,13 +148,13 @@ def test_a_state_that_cannot_be_had_before_the_padding_is_nan():
     assert state.encoder.isnan().all(2).flatten().tolist() == [True, False, False]
 
 
-def test_a_bidirectional_layer_predicts_whole_series_only(monkeypatch):
+def test_a_bidirectional_layer_predicts_whole_series_only():
     problem = make_problem(steps=20, hidden=8)
     problem.model.encoder.lstm = nn.LSTM(3, 4, bidirectional=True, batch_first=True)
     assert_matches_reference(problem)
-    whole = problem.predict()
-    monkeypatch.setattr(model_module, "_PIECE_PATH_STEPS", 1)
-    assert torch.equal(problem.predict().mean, whole.mean)
+    whole = problem.predict(samples=MANY_PATHS)
+    *_, (hidden, _) = problem.model.encoder(problem.inputs["x"])
+    assert torch.allclose(whole.state.encoder[:, 0::2], hidden.transpose(0, 1), atol=1e-6)  # No piece ends so.
     with pytest.raises(ValueError, match="bidirectional layer reads later steps"):
         problem.predict(state=whole.state)
 

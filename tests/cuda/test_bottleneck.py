@@ -9,7 +9,7 @@ from tests.bottleneck.helpers import assert_agree, assert_matches_reference, is_
 from tests.cuda.graphs import capture
 from tests.cuda.shim import HOPPER_SHARED_BYTES, TURING_SHARED_BYTES
 from thesis_ext._ops import cuda
-from thesis_ext.bottleneck import noise
+from thesis_ext.bottleneck.noise import path_noise
 
 
 @pytest.fixture(params=["shim", "gpu"])
@@ -62,19 +62,26 @@ def test_the_reference_has_gradients_in_eval_mode(device, layers):
     assert_matches_reference(problem, tolerance=5e-3)  # cuDNN may use TF32.
 
 
-def test_noise_that_a_graph_captured_outlives_the_cache(device, monkeypatch):
-    problem = make_problem(device=device)
-    problem.predict(seed=91)
+def evict_cached_noise():
+    for seed in range(1000, 1100):
+        path_noise(seed, 0, 1, 1, 1, torch.zeros(()))
+
+
+def test_only_noise_that_a_graph_captured_outlives_the_cache(device, monkeypatch):
+    def memory_of(seed):
+        return weakref.ref(path_noise(seed, 0, 5, 32, 4, torch.zeros((), device=device)).untyped_storage())
+
+    ordinary, _ = memory_of(90), memory_of(91)
     with monkeypatch.context() as patch:
         patch.setattr(cuda.runtime, "is_capturing", lambda device: True)
-        block = weakref.ref(noise.path_noise(91, 0, 5, 32, 4, problem.inputs["x"])._base)
-    noise._block.cache_clear()
-    assert block() is not None
+        captured = memory_of(91)
+    evict_cached_noise()
+    assert captured() is not None and ordinary() is None
 
 
 def test_capturing_predict_before_its_noise_is_drawn_is_refused_with_a_remedy(device, monkeypatch):
     problem = make_problem(device=device)
-    noise._block.cache_clear()
+    evict_cached_noise()
     monkeypatch.setattr(cuda.runtime, "is_capturing", lambda device: True)
     with pytest.raises(RuntimeError, match="first make one ordinary call"):
         problem.predict()
@@ -87,7 +94,7 @@ def test_noise_that_another_stream_will_read_is_not_reused(gpu):
     with torch.cuda.stream(stream):
         torch.cuda._sleep(10**8)
         found = problem.predict(seed=92).mean
-    noise._block.cache_clear()
+    evict_cached_noise()
     spoilers = [torch.full((64, 32, 4), torch.nan, device=gpu) for _ in range(8)]
     stream.synchronize()
     assert torch.equal(found, expected) and spoilers[0].isnan().all()

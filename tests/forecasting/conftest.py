@@ -1,8 +1,7 @@
 import pytest
 
+from tests.forecasting.helpers import squared_driver
 from thesis_ext import Forecaster
-
-from .series import squared_driver
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,15 @@
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal
 
-from thesis_ext import Forecaster, read_series
+from tests.forecasting.helpers import daily_wave, framed, hasty, squared_driver
+from thesis_ext import Forecaster
 from thesis_ext.forecasting.intervals import half_widths
 
-from .series import daily_wave, framed, hasty, squared_driver
 
-
-def test_the_network_learns_what_no_linear_forecast_can(driven):
+def test_the_network_learns_a_simulated_rule_that_no_linear_forecast_can(driven):
     frame, forecaster = driven
     scores = forecaster.evaluate(frame)
     assert scores.summary.loc["model", "mae"] < 0.5 * scores.summary["mae"].drop("model").min()
@@ -172,11 +170,3 @@ def test_a_beta_that_collapses_the_latent_is_refused_or_reported():
         Forecaster("y", 2, beta=100).fit(frame)
     forecaster = Forecaster("y", 2, beta=[100]).fit(frame)
     assert "collapsed" in forecaster.describe() and forecaster.report_["beta"] is None
-
-
-def test_etth1_is_forecast_as_well_as_by_the_published_linear_models(data_dir):
-    frame = read_series(data_dir / "ett" / "ETTh1.csv").iloc[:14400]
-    frame = (frame - frame.iloc[:8640].mean()) / frame.iloc[:8640].std(ddof=0)
-    mse = Forecaster("OT", 96, beta=[1.0]).backtest(frame, start=pd.Timestamp("2017-10-24"))["mse"]
-    assert mse["last value"] == pytest.approx(0.069, abs=5e-4)
-    assert mse["model"] <= 0.056

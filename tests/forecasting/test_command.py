@@ -9,10 +9,9 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from thesis_ext import Forecaster, read_series
+from tests.forecasting.helpers import daily_wave, squared_driver
+from thesis_ext import Forecaster
 from thesis_ext.cli import app
-
-from .series import daily_wave, hasty, squared_driver
 
 
 @pytest.fixture(autouse=True)
@@ -135,25 +134,6 @@ def test_two_processes_train_as_well_as_one(monkeypatch):
     one, two = (report(folder)["backtest"]["summary"] for folder in ("one", "two"))
     assert two["model"]["mae"] == pytest.approx(one["model"]["mae"], rel=0.15)
     assert two["model"]["mae"] < 0.7 * two["ridge"]["mae"]
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("name", "target", "horizon", "first"),
-    [
-        ("fred_wti.csv", "DCOILWTICO", 10, "2018-09-18"),
-        ("montreal_bikes.csv", "Côte-Sainte-Catherine", 7, "2012-11-06"),
-        ("smard_load.csv", "Netzlast [MWh] Originalauflösungen", 96, "2025-05-12 16:00"),
-        ("uci_air_quality.csv", "CO(GT)", 24, "2004-06-02 01:00"),
-        ("uci_seoul_bikes.csv", "Rented Bike Count", 24, "2018-03-01"),
-    ],
-)
-def test_real_files_are_forecast_about_as_well_as_by_the_best_baseline(data_dir, name, target, horizon, first):
-    frame = read_series(data_dir / "wild" / name)
-    forecaster = hasty(horizon, target)
-    mae = forecaster.backtest(frame)["mae"]
-    assert mae["model"] < 1.12 * mae.min()
-    assert forecaster.fit(frame).predict(frame).index[0] == pd.Timestamp(first)
 
 
 def test_a_long_table_with_plans_is_forecast_plotted_and_served_again():

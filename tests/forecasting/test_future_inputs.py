@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from pandas.testing import assert_frame_equal
 
+from tests.forecasting.helpers import framed
 from thesis_ext import Forecaster
-
-from .series import framed
 
 
 def promoted(rows=400, share=0.3, lift=80):

@@ -8,12 +8,12 @@ import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
+from tests.forecasting.helpers import daily_wave, framed, hasty, squared_driver
 from thesis_ext import Forecaster
 from thesis_ext.forecasting import NothingToScore, Scores, layout
 from thesis_ext.forecasting.history import read_history
+from thesis_ext.forecasting.model import Model
 from thesis_ext.io.model_file import load_model, save_model
-
-from .series import daily_wave, framed, hasty, squared_driver
 
 
 def test_an_untidy_frame_gives_the_tidy_one_s_forecast():
@@ -100,13 +100,15 @@ def test_a_backtest_scores_the_forecasts_that_predict_makes(driven):
     np.testing.assert_allclose(forecaster.evaluate(frame.iloc[:1502]).by_lead.loc["model", "mae"], errors.abs())
 
 
-def test_later_rows_never_change_earlier_forecasts(driven):
+def test_later_rows_never_change_earlier_forecasts(driven, tmp_path):
     frame, forecaster = driven
     frame = frame.copy()
     frame.iloc[1590:1603] = np.nan
     changed = frame.copy()
     changed.iloc[1600:] = -1e3
-    model = forecaster._fitted()
+    forecaster.save(tmp_path / "model")
+    tensors, settings = load_model(tmp_path / "model", "forecaster")
+    model = Model.from_parts(tensors, settings["model"], forecaster.level)
     bands = []
     for each in (frame, changed):
         (grid,) = model.grids(read_history(each, "y", [], {}))
@@ -144,7 +146,7 @@ def test_a_seed_settles_the_fit_in_any_grad_mode_and_leaves_torch_s_generator_al
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_stray_date_and_a_very_long_series_cost_little(monkeypatch):
+def test_a_fit_reads_neither_a_stray_date_nor_all_of_a_very_long_series(monkeypatch):
     frame = daily_wave(300, freq="s")
     stray = pd.concat([framed([50.0], start="1970-01-01", x=0.0), frame])
     assert hasty(2).fit(stray).predict(stray).index[0] == frame.index[-1] + pd.Timedelta(seconds=1)
@@ -167,6 +169,13 @@ def test_a_model_saved_by_the_first_release_still_forecasts_the_same():
     forecast = Forecaster.load(Path(__file__).with_name("forecaster-0.1.safetensors")).predict(frame)
     expected = [[0.6715, 0.08469, 1.25831], [1.93659, 1.4329, 2.44028], [1.46661, -0.99239, 3.9256]]
     np.testing.assert_allclose(forecast, expected, atol=1e-4)
+
+
+def test_a_new_model_file_keeps_the_keys_of_the_first_release(driven, tmp_path):
+    driven[1].save(tmp_path / "model")
+    paths = Path(__file__).with_name("forecaster-0.1.safetensors"), tmp_path / "model"
+    old, new = (load_model(path, "forecaster")[1]["model"] for path in paths)
+    assert old.keys() <= new.keys() and old["layout"].keys() <= new["layout"].keys()
 
 
 def test_a_model_saved_by_the_first_release_still_falls_back_on_a_baseline():

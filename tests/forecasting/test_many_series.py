@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 from thesis_ext import Forecaster
-from thesis_ext.forecasting import history, layout
+from thesis_ext.forecasting import layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:the level has changed")
 MONTHS = pd.date_range("2010", periods=126, freq="MS", name="month")
@@ -59,7 +59,7 @@ def test_the_keys_may_be_columns_or_levels_in_any_order_of_rows(fitted, reshape)
     np.testing.assert_allclose(fitted.predict(reshape(table)), fitted.predict(table))
 
 
-def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches(monkeypatch):
+def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches():
     """Each series follows a rule that is not linear, and that only all of them together are long enough to show."""
     rng = np.random.RandomState(0)
     values = [rng.uniform(0.1, 0.9, 60)]
@@ -72,8 +72,10 @@ def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches(monk
     assert mase["model"] < 0.7 * mase["ridge"]
     together = forecaster.predict(table)
     assert_frame_equal(forecaster.predict(table.query("n == 7")), together.loc[[7]], rtol=1e-4)
-    monkeypatch.setattr(history, "_BATCH_STEPS", 2000)
-    assert_frame_equal(forecaster.predict(table), together, rtol=1e-4)
+    # So many series are forecast in several batches. Those that the fit never saw take their scale from these rows.
+    seen = table.iloc[: 50 * 60].reset_index()
+    copies = pd.concat([seen.assign(n=seen["n"] + 60 * copy) for copy in range(40)])
+    np.testing.assert_allclose(forecaster.predict(copies), np.tile(forecaster.predict(seen), (40, 1)), rtol=1e-4)
 
 
 def test_the_shared_network_corrects_towards_the_median_of_skewed_errors():

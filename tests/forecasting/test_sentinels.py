@@ -5,10 +5,9 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
+from tests.forecasting.helpers import daily_wave, framed, hasty
 from thesis_ext import Forecaster
 from thesis_ext.io.model_file import load_model, save_model
-
-from .series import daily_wave, framed, hasty
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -7,11 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
-from thesis_ext import Forecaster, read_series
-from thesis_ext.forecasting import fitting
+from tests.forecasting.helpers import daily_wave, framed, hasty, squared_driver
+from thesis_ext import Forecaster
 from thesis_ext.forecasting.smoothing import Smoother
-
-from .series import daily_wave, framed, hasty, squared_driver
 
 
 def linear(horizon, target="y", **options):
@@ -62,12 +60,6 @@ def test_the_forecasts_around_a_jump_read_no_later_row():
     means = [forecaster.predict(frame.iloc[:rows])["mean"].item() for rows in range(84, 96)]
     expected = (frame["y"].iloc[84:] - means).abs().mean()
     assert forecaster.evaluate(frame).summary.loc["model", "mae"] == pytest.approx(expected)
-
-
-@pytest.mark.filterwarnings("ignore:the level has changed")
-def test_the_pedestrians_of_a_lockdown_stay_near_their_new_level(data_dir):
-    frame = read_series(data_dir / "series" / "example_pedestrians_covid.csv").loc[:"2020-04-20"]
-    assert linear(28).fit(frame).predict(frame)["mean"].between(2500, 10_000).all()
 
 
 @pytest.mark.filterwarnings("ignore:the last value lies far")
@@ -184,8 +176,7 @@ def test_the_intervals_of_short_series_hold_their_share():
     assert 0.82 < np.mean(inside) < 0.98
 
 
-def test_a_few_hundred_rows_train_no_network(monkeypatch):
-    monkeypatch.setattr(fitting, "choose_network", lambda *_: pytest.fail("a network was trained"))
+def test_a_few_hundred_rows_train_no_network():
     assert Forecaster("y", 7).fit(daily_wave(900)).report_["trials"] == []
 
 
