@@ -35,8 +35,13 @@ class CausalIB(nn.Module):
     """A causal information bottleneck: x is encoded, step by step, into a noisy latent z, from which y is predicted.
 
     `encoder` and `decoder` each hold `lstm`, an `nn.LSTM`, and `head`, `Sequential(Linear, ReLU, Linear)`.
-    Every tensor is batch first, and is cast to the parameters' dtype. Printing the model says whether the fused
-    kernels run it, and if not, why.
+    The first half of a Gaussian head's output is the mean, and the deviation is `softplus(second half) + 1e-4`.
+    `encoder(x)` returns z's mean and standard deviation, and the LSTM's state. Every tensor is batch first, and is
+    cast to the parameters' dtype. Printing the model says whether the fused kernels run it, and if not, why.
+
+    `lstm` may be replaced by any layer that maps `(inputs, state)` to `(outputs, state)` and starts from None. A
+    bidirectional one cannot go on from a state. One that is not derived from `nn.LSTM`, `nn.GRU` or `nn.RNN` keeps its
+    own form of state, which has read any padding as zeros, and passes from the loss to `predict` only for one path.
 
     Args:
         input_size: Columns of x.
@@ -47,7 +52,8 @@ class CausalIB(nn.Module):
         side_size: Columns of side information, which the decoder reads beside z, free of the KL penalty.
         num_layers: Stacked layers of each LSTM.
         likelihood: "gaussian" for real targets. With "categorical", y holds class labels and the decoder gives logits.
-        fused: False always runs plain PyTorch, which second derivatives need. Also an attribute.
+        fused: False always runs plain PyTorch, which second derivatives need; on a GPU they also need
+            `torch.backends.cudnn.flags(enabled=False)`. Also an attribute.
     """
 
     # For models that were pickled whole before these options existed.
@@ -97,17 +103,23 @@ class CausalIB(nn.Module):
     ) -> IBLoss:
         """The loss `nll + beta * kl` and its two terms, summed over columns and averaged over the kept steps.
 
+        Gradients reach the parameters, `x`, `y` and `side`. Under `torch.no_grad()` the backward work is skipped.
+        Make one ordinary call before capturing the loss in a CUDA graph.
+
         Args:
             x: (batch, steps, input_size). NaN or inf at or before a kept step makes the loss NaN; so it does in `side`.
             y: (batch, steps, target_size). A NaN drops that one likelihood term. Under the categorical likelihood,
-                (batch, steps) of integers, where -100 drops the term.
-            beta: The weight of the KL term, zero or more.
+                (batch, steps) of integers, where -100 drops the term; unlike in `cross_entropy`, its step still counts
+                in the average. On a GPU, a label that is no class fails a device-side assertion.
+            beta: The weight of the KL term, zero or more. Annealing it does not make `torch.compile` compile at every
+                value, and a tensor may change between the replays of a CUDA graph.
             noise: (batch, steps, latent_size), standard normal; by default drawn from torch's generator.
             mask: (batch, steps), True at the steps to keep. It removes loss terms and nothing else. Whatever follows
                 a sequence's last kept step is padding, and may hold NaN. With no step kept, the loss is zero.
             side: (batch, steps, side_size); required if `side_size` is not zero.
             state: The `state` of the last call's result, to continue its sequences; None starts new ones. That state
-                is detached, so backpropagation is truncated at each call. One that requires a gradient gets it.
+                is detached, so backpropagation is truncated at each call. One that requires a gradient gets it,
+                so `StreamState(0, encoder, decoder)` can hold a learned initial state.
 
         Raises:
             ValueError: If a shape, dtype or device does not match, a label is not a class, or `beta` is negative or
@@ -156,11 +168,15 @@ class CausalIB(nn.Module):
         Feeding a series in pieces, each with the state that the last returned, equals feeding it whole: the noise
         depends only on `seed`, the absolute step and the path. Torch's generator is left alone.
 
+        Trace this at the longest length that you will use. Before capturing it in a CUDA graph, make the same call
+        once; the graph replays the noise of those steps, which is kept until the process ends.
+
         Args:
             x: (batch, steps, input_size). NaN or inf makes that sequence's predictions NaN from that step on.
             side: (batch, steps, side_size); required if `side_size` is not zero.
             state: From an earlier call with the same batch and `samples`, or from the loss; None starts new sequences.
-            samples: Paths of z. Zero follows z's mean, which is faster but leaves z's uncertainty out of `std`.
+            samples: Paths of z, in antithetic pairs, so an even number gives the more accurate mean. Zero follows z's
+                mean, which is faster but leaves z's uncertainty out of `std`.
             seed: Chooses the paths.
 
         Raises:

@@ -46,6 +46,6 @@ def _block(seed: int, index: int, samples: int, latent_size: int, device: torch.
     # NumPy promises never to change RandomState's stream, so a saved model keeps its forecasts.
     generator = np.random.RandomState(np.random.PCG64([index, operator.index(seed) % 2**64]))
     draws = generator.standard_normal(((samples + 1) // 2, _BLOCK_STEPS, latent_size))
-    # Paths come in mirrored pairs, which cancels the part of the mean's sampling error that is linear in the noise.
+    # Paths come in antithetic pairs, which cancels the part of the mean's error that is linear in the noise.
     paths = np.stack([draws, -draws], axis=1).reshape(-1, _BLOCK_STEPS, latent_size)[:samples]
     return torch.from_numpy(paths.swapaxes(0, 1).copy()).to(device, dtype)

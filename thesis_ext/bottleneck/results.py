@@ -12,7 +12,13 @@ class StreamState(NamedTuple):
     """Where a call stopped. It carries no gradient and is never changed in place, so it can start several futures.
 
     For an LSTM, a sequence's rows are h and c of each layer in turn; a GRU has only h. A recurrent layer of another
-    class keeps its state in its own form. None is the state before the first step.
+    class keeps its state in its own form. None is the state before the first step. To restart one sequence, zero its
+    rows in both tensors. `torch.load` reads a state from a checkpoint once `thesis_ext.bottleneck` is imported.
+
+    After a masked loss, a sequence's state is that after its last kept step; one with no kept step hands its state on.
+    In plain PyTorch this takes a second run of each padded sequence. Its state is NaN where that cannot be done: if the
+    layer has a pre-hook or its own `forward`, under `torch.func`, and while the call is traced or captured. The loss
+    and its gradients are unaffected.
     """
 
     step: int  #: The steps read so far.

@@ -42,7 +42,8 @@ def forecast(
         float | None, typer.Option(help="The weight of the KL term.", show_default="chosen", rich_help_panel=_TRAINING)
     ] = None,
     beta_sweep: Annotated[
-        bool, typer.Option("--beta-sweep", help="Try six βs, and plot how they fare.", rich_help_panel=_TRAINING)
+        bool,
+        typer.Option("--beta-sweep", help="Try six βs, and plot them in beta_sweep.png.", rich_help_panel=_TRAINING),
     ] = False,
     seed: Annotated[
         int | None, typer.Option(help="Seeds the training.", show_default="0", rich_help_panel=_TRAINING)
@@ -53,7 +54,8 @@ def forecast(
 ) -> None:
     """Forecast a column with intervals, and backtest the forecast beside simple baselines.
 
-    Writes forecast.csv, report.json, forecast.png and model.safetensors.
+    Writes forecast.csv, report.json, forecast.png and model.safetensors. They replace an earlier forecast's results,
+    together or not at all, and never another file. With --model, the backtest scores the rows newer than the model.
     """
     if model is None and (target is None or horizon is None):
         raise ValueError("give --target COLUMN and --horizon STEPS, or a saved --model")

@@ -46,26 +46,35 @@ class Forecaster:
     """Forecasts one column, with intervals, from its past, the other numeric columns and the calendar.
 
     A `CausalIB` corrects a blend of ridge regression and local forecasts, as far as validation rows bear it out.
-    Frames need times, in their index or in one column. Rows may come in any order, and have gaps and missing values.
-    Columns, sentinel values such as -9999 and repeated times follow the rules of `read_series`. Polars frames work too.
+
+    A frame is a pandas DataFrame or Series, or a polars DataFrame, with times in its index or in one column. Rows may
+    come in any order, and have gaps and missing values. Columns, sentinel values such as -9999 and repeated times
+    follow the rules of `read_series`. The step is inferred: a fixed length, working days, or set days of the month.
+    Rows between the target's steps are dropped and counted. A few rows far from all others in time are taken for
+    mistyped years, and dropped with a warning. With a time zone, a daily pattern keeps its local hour when the clocks
+    change, unless the series has ignored an earlier change.
 
     Args:
         target: The column to forecast, in any letter case.
-        horizon: How many steps to forecast, from 1 to 2,000.
+        horizon: How many steps to forecast, from 1 to 2,000. Past 128, the network's correction is interpolated.
         level: The share of values that the intervals should hold.
         random_state: Seeds the training. Equal seeds give equal results, for equal numbers of threads.
-        series: The column, or columns, that tell the series of a long table apart. One model serves them all.
+        series: The column, or columns, that tell the series of a long table apart. They may be levels of the index.
+            One model serves all the series.
         future: The columns that are known ahead, such as planned promotions. Their values follow the target's last
             one, in rows without a target. By default, those that cover the horizon in this way; `[]` for none.
+            If `predict` lacks their values, that is an error for a named column, and a warning for one that was found.
         beta: The weight of the KL term, or several to choose from. By default 0.01, 0.1 and 1 are tried, where
-            there are enough rows for a network to help.
+            there are enough rows for a network to help; giving `beta` trains one on fewer rows too. A β is never
+            chosen if the latent collapses under it, to a KL below 0.02 nats a step.
         max_steps: The most training steps for each β. Training usually stops well before. Zero trains no network.
         missing: More words and numbers that mean "no value". In newer frames, only what did so in the fit does.
-        keep: Numbers that are data although they look like a sentinel value, as for `read_series`.
+        keep: Numbers that are data although they look like a sentinel value. Give them to `read_series` too.
         numeric: Columns that are measurements although they look like identifiers or times.
         device: Where to train. Forecasts are always made on the CPU.
         distributed: Share each batch among the processes of the default torch.distributed group. Each must fit the
-            same frame, and each ends with the same model.
+            same frame, and each ends with the same model. Only the network's training is shared, and its batches
+            hold at most 64 windows, so more than a few processes gain nothing.
         progress: Whether to draw progress bars, in terminals and notebooks.
 
     Attributes:
@@ -109,6 +118,9 @@ class Forecaster:
     def fit(self, frame: Frame) -> Self:
         """Learn from `frame`. Its latest rows calibrate the intervals, and those before them judge the network.
 
+        A fit reads about 200,000 steps at most: the latest of a long series, or a fixed sample of many series. It uses
+        up to 32 other columns: those known ahead, then those that move most closely with the target.
+
         Raises:
             ValueError: If the target is absent or not numeric, has fewer than 8 values, or has very uneven times; or
                 if `beta` is one number, and the latent collapses under it.
@@ -123,7 +135,9 @@ class Forecaster:
     def predict(self, frame: Frame) -> pd.DataFrame:
         """Forecast the `horizon` steps after the target's last value in `frame`, in each series, without training.
 
-        Warns of columns with no recent values, and if a series no longer behaves as in the fit.
+        `frame` needs the fit's columns, in any order or letter case, and the same step. Give ten seasons if you can.
+        In a long table, a series may be new, and as short as one row. Warns of columns with no recent values, of a
+        last value that is a spike, and if a series no longer behaves as in the fit.
 
         Returns:
             Columns mean, lower and upper, in the target's units, indexed by time in the frame's zone; for a long
@@ -157,6 +171,8 @@ class Forecaster:
         """Fit a clone on the rows before `start`, and score its forecasts of the rest, made from every row in turn.
 
         By default the last fifth of each series is scored. This forecaster need not be fitted, and is not changed.
+        A forecast counts if its whole horizon lies within the frame; if none does, all count as far as they can be
+        checked. Spikes are scored, and missing values are not.
 
         Returns:
             A row for "model" and for each baseline; columns mae, mse and coverage, and for a long table mase.

@@ -62,7 +62,11 @@ def draw_scores(errors: Axes, coverage: Axes, scores: Mapping[str, Any], level: 
 
 
 def draw_sweep(figure: Figure, trials: Sequence[Mapping[str, Any]]) -> None:
-    """The validation error and both information terms against β, from a report's trials."""
+    """The validation error and both information terms against β, from a report's trials.
+
+    The KL bounds I(X; Z) from above. The NLL gained on the blend stands in for I(Y; Z); it is summed over the leads,
+    and is negative where the network does harm.
+    """
     panels = {
         "mae": ("Validation error, with the whole correction", "mean absolute error"),
         "kl": ("Kept of the inputs: ≥ I(X; Z)", "KL, nats per step"),

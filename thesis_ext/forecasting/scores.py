@@ -19,7 +19,10 @@ class NothingToScore(ValueError):
 
 @dataclass(frozen=True)
 class Scores:
-    """Errors in the target's units, and the share of values that fell inside their interval."""
+    """Errors in the target's units, and the share of values that fell inside their interval.
+
+    `mase` divides each absolute error by its series' mean absolute change over a season, in the rows of the fit.
+    """
 
     #: A row for "model" and each baseline; columns mae, mse, coverage and, for a long table, mase.
     summary: pd.DataFrame
