@@ -76,7 +76,8 @@ class Layout:
         if step.pop("month_end", False):  # Format 1
             step["days"] = [31]
         names = {key: name for name, key in _FILE_KEYS.items()}
-        layout = cls(**{names.get(key, key): value for key, value in fields.items()} | {"step": Step(**step)})
+        fields = {names.get(key, key): value for key, value in fields.items()}
+        layout = cls(**{**fields, "step": Step(**step)})
         shift = whole_number("the steps in an hour", layout.clock_shift, 0, _LONGEST_SEASON)
         whole_number("the horizon", layout.horizon - shift, 1, MOST_HORIZON)
         whole_number("the steps looked back", layout.lookback, 1, max(4 * _LONGEST_SEASON, 2 * MOST_HORIZON))
