@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 from thesis_ext import Forecaster
-from thesis_ext.forecasting import history, layout
+from thesis_ext.forecasting import layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:the level has changed")
 MONTHS = pd.date_range("2010", periods=126, freq="MS", name="month")
@@ -59,7 +59,7 @@ def test_the_keys_may_be_columns_or_levels_in_any_order_of_rows(fitted, reshape)
     np.testing.assert_allclose(fitted.predict(reshape(table)), fitted.predict(table))
 
 
-def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches(monkeypatch):
+def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches():
     """Each series follows a rule that is not linear, and that only all of them together are long enough to show."""
     rng = np.random.RandomState(0)
     values = [rng.uniform(0.1, 0.9, 60)]
@@ -72,8 +72,10 @@ def test_a_series_forecast_does_not_depend_on_the_others_nor_on_the_batches(monk
     assert mase["model"] < 0.7 * mase["ridge"]
     together = forecaster.predict(table)
     assert_frame_equal(forecaster.predict(table.query("n == 7")), together.loc[[7]], rtol=1e-4)
-    monkeypatch.setattr(history, "_BATCH_STEPS", 2000)
-    assert_frame_equal(forecaster.predict(table), together, rtol=1e-4)
+    # So many series are forecast in several batches. Those that the fit never saw take their scale from these rows.
+    seen = table.iloc[: 50 * 60].reset_index()
+    copies = pd.concat([seen.assign(n=seen["n"] + 60 * copy) for copy in range(40)])
+    np.testing.assert_allclose(forecaster.predict(copies), np.tile(forecaster.predict(seen), (40, 1)), rtol=1e-4)
 
 
 def test_the_shared_network_corrects_towards_the_median_of_skewed_errors():
@@ -129,6 +131,18 @@ def test_a_fit_reads_a_bounded_sample_and_still_serves_every_series(monkeypatch)
     forecaster = pooled().fit(table)
     assert forecaster.report_["rows"] < 2000 and forecaster.report_["series"] == 60
     np.testing.assert_allclose(forecaster.predict(table)["mean"], truth["y"], rtol=0.08)
+
+
+def test_a_fit_does_not_pad_thousands_of_tiny_series_to_the_seasons_of_a_few_long_ones():
+    lengths = np.repeat([3, 4000], [3000, 3])
+    hours = np.concatenate([np.arange(length) for length in lengths])
+    y = 50 + 10 * np.sin(hours * np.pi / 12) + 0.1 * np.random.RandomState(0).standard_normal(len(hours))
+    table = pd.DataFrame({"n": np.repeat(np.arange(3003), lengths), "y": y}, pd.to_datetime(hours, unit="h"))
+    forecaster = pooled(series="n").fit(table)
+    assert 12_000 < forecaster.report_["rows"] < 12_000 + 3 * 1500 and forecaster.report_["series"] == 3003
+    forecast = forecaster.predict(table.query("n >= 2999"))["mean"]
+    np.testing.assert_allclose(forecast[3002], 50 + 10 * np.sin(np.arange(4000, 4006) * np.pi / 12), atol=0.3)
+    assert forecast[2999].between(40, 60).all()
 
 
 def test_scores_equal_a_direct_calculation(fitted):

@@ -13,6 +13,13 @@ from threadpoolctl import threadpool_limits
 
 from thesis_ext._checks import fraction, non_negative, usable_device, whole_number
 from thesis_ext._distributed import World
+from thesis_ext.forecasting.arrays import Bools
+from thesis_ext.forecasting.fitting import fit_model
+from thesis_ext.forecasting.history import Frame, History, read_history
+from thesis_ext.forecasting.layout import LEAST_ROWS, MOST_COLUMNS, MOST_HORIZON, WINDOW
+from thesis_ext.forecasting.model import Model
+from thesis_ext.forecasting.scores import NothingToScore, Scores, score_model
+from thesis_ext.forecasting.selection import Training
 from thesis_ext.io.atomic import StrPath
 from thesis_ext.io.columns import find_column, listing
 from thesis_ext.io.model_file import restore_model, save_model
@@ -29,16 +36,9 @@ from thesis_ext.io.options import (
 )
 from thesis_ext.io.step import infer_step
 
-from .arrays import Bools
-from .fitting import fit_model
-from .history import Frame, History, read_history
-from .layout import LEAST_ROWS, MOST_COLUMNS, MOST_HORIZON, WINDOW
-from .model import Model
-from .scores import NothingToScore, Scores, score_model
-from .selection import Training
-
 SWEEP_BETAS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0)
 _KIND = "forecaster"
+_SAVED = "horizon", "level", "random_state", "series", "future", "beta", "max_steps", "missing", "keep", "numeric"
 _LEAST_SCORED_ROWS = 4
 
 
@@ -46,26 +46,35 @@ class Forecaster:
     """Forecasts one column, with intervals, from its past, the other numeric columns and the calendar.
 
     A `CausalIB` corrects a blend of ridge regression and local forecasts, as far as validation rows bear it out.
-    Frames need times, in their index or in one column. Rows may come in any order, and have gaps and missing values.
-    Columns, sentinel values such as -9999 and repeated times follow the rules of `read_series`. Polars frames work too.
+
+    A frame is a pandas DataFrame or Series, or a polars DataFrame, with times in its index or in one column. Rows may
+    come in any order, and have gaps and missing values. Columns, sentinel values such as -9999 and repeated times
+    follow the rules of `read_series`. The step is inferred: a fixed length, working days, or set days of the month.
+    Rows between the target's steps are dropped and counted. A few rows far from all others in time are taken for
+    mistyped years, and dropped with a warning. With a time zone, a daily pattern keeps its local hour when the clocks
+    change, unless the series has ignored an earlier change.
 
     Args:
         target: The column to forecast, in any letter case.
-        horizon: How many steps to forecast, from 1 to 2,000.
+        horizon: How many steps to forecast, from 1 to 2,000. Past 128, the network's correction is interpolated.
         level: The share of values that the intervals should hold.
         random_state: Seeds the training. Equal seeds give equal results, for equal numbers of threads.
-        series: The column, or columns, that tell the series of a long table apart. One model serves them all.
+        series: The column, or columns, that tell the series of a long table apart. They may be levels of the index.
+            One model serves all the series.
         future: The columns that are known ahead, such as planned promotions. Their values follow the target's last
             one, in rows without a target. By default, those that cover the horizon in this way; `[]` for none.
+            If `predict` lacks their values, that is an error for a named column, and a warning for one that was found.
         beta: The weight of the KL term, or several to choose from. By default 0.01, 0.1 and 1 are tried, where
-            there are enough rows for a network to help.
+            there are enough rows for a network to help; giving `beta` trains one on fewer rows too. A β is never
+            chosen if the latent collapses under it, to a KL below 0.02 nats a step.
         max_steps: The most training steps for each β. Training usually stops well before. Zero trains no network.
         missing: More words and numbers that mean "no value". In newer frames, only what did so in the fit does.
-        keep: Numbers that are data although they look like a sentinel value, as for `read_series`.
+        keep: Numbers that are data although they look like a sentinel value. Give them to `read_series` too.
         numeric: Columns that are measurements although they look like identifiers or times.
         device: Where to train. Forecasts are always made on the CPU.
         distributed: Share each batch among the processes of the default torch.distributed group. Each must fit the
-            same frame, and each ends with the same model.
+            same frame, and each ends with the same model. Only the network's training is shared, and its batches
+            hold at most 64 windows, so more than a few processes gain nothing.
         progress: Whether to draw progress bars, in terminals and notebooks.
 
     Attributes:
@@ -109,9 +118,12 @@ class Forecaster:
     def fit(self, frame: Frame) -> Self:
         """Learn from `frame`. Its latest rows calibrate the intervals, and those before them judge the network.
 
+        A fit reads about 200,000 steps at most: the latest of a long series, or a fixed sample of many series. It uses
+        up to 32 other columns: those known ahead, then those that move most closely with the target.
+
         Raises:
             ValueError: If the target is absent or not numeric, has fewer than 8 values, or has very uneven times; or
-                if `beta` is one number, and the code collapses under it.
+                if `beta` is one number, and the latent collapses under it.
         """
         history = self._read(frame, self._given())
         self._fit(history, future := self._known_ahead(history))
@@ -123,7 +135,9 @@ class Forecaster:
     def predict(self, frame: Frame) -> pd.DataFrame:
         """Forecast the `horizon` steps after the target's last value in `frame`, in each series, without training.
 
-        Warns of columns with no recent values, and if a series no longer behaves as in the fit.
+        `frame` needs the fit's columns, in any order or letter case, and the same step. Give ten seasons if you can.
+        In a long table, a series may be new, and as short as one row. Warns of columns with no recent values, of a
+        last value that is a spike, and if a series no longer behaves as in the fit.
 
         Returns:
             Columns mean, lower and upper, in the target's units, indexed by time in the frame's zone; for a long
@@ -133,16 +147,16 @@ class Forecaster:
             ValueError: If `frame` lacks a column that the fit used or a value of a column named in `future`, has
                 another step, or is too short.
         """
-        model, history = self._fitted(), self._suited(self._read(frame, self._as_fitted()))
+        model, history = self._fitted(), self._checked(self._read(frame, self._as_fitted()))
         if lacking := [name for name in model.layout.future if not self._covers_horizon(history, name).all()]:
             problem = f"there are not {self.horizon:,} values of {listing(lacking)} after the target's last value"
             problem += " in every series" * history.keyed
             if self.future is not None:
                 raise ValueError(f"{problem}; add a row for each step to forecast, with the target left empty")
             warnings.warn(f"{problem}, so the recent mean stands in for them", stacklevel=2)
-        forecast, cautions = model.predict(history)
-        for caution in cautions:
-            warnings.warn(caution, stacklevel=2)
+        forecast, messages = model.predict(history)
+        for message in messages:
+            warnings.warn(message, stacklevel=2)
         return forecast
 
     def evaluate(self, frame: Frame) -> Scores:
@@ -151,12 +165,14 @@ class Forecaster:
         In a long table that goes for each series, and a new one is scored from the latest time that the fit saw.
         Raises `NothingToScore`, a ValueError, if there are no such rows.
         """
-        return self._score(self._suited(self._read(frame, self._as_fitted())))
+        return self._score(self._checked(self._read(frame, self._as_fitted())))
 
     def backtest(self, frame: Frame, start: pd.Timestamp | str | None = None) -> pd.DataFrame:
         """Fit a clone on the rows before `start`, and score its forecasts of the rest, made from every row in turn.
 
         By default the last fifth of each series is scored. This forecaster need not be fitted, and is not changed.
+        A forecast counts if its whole horizon lies within the frame; if none does, all count as far as they can be
+        checked. Spikes are scored, and missing values are not.
 
         Returns:
             A row for "model" and for each baseline; columns mae, mse and coverage, and for a long table mase.
@@ -214,7 +230,7 @@ class Forecaster:
                 f"{linear}. No network was trained{': there are too few rows for one to help' * bool(self.max_steps)}."
             )
         if all(trial["collapsed"] for trial in report["trials"]):
-            return f"{linear}. The network is not used: its code collapsed at every β, so it learned nothing."
+            return f"{linear}. The network is not used: its latent collapsed at every β, so it learned nothing."
         return f"{linear}. The network's correction is not used: it did not reliably help on the validation rows."
 
     def save(self, path: StrPath) -> None:
@@ -238,7 +254,7 @@ class Forecaster:
         forecaster.report_ = report = settings["report"]
         report.setdefault("markers", report.pop("missing_codes", {}))  # Format 1 has the latter.
         layout = forecaster._model.layout
-        if layout.horizon - layout.clock_shift != forecaster.horizon:
+        if layout.asked_horizon != forecaster.horizon:
             raise ValueError("it gives two horizons")
         # Each of these fails on a damaged report.
         forecaster.describe(), forecaster.reading_options(), pd.Timestamp(report["end"])
@@ -298,7 +314,7 @@ class Forecaster:
             model, report = fit_model(history, self.horizon, future, self.level, training)
         if isinstance(self.beta, float) and report["trials"] and (trial := report["trials"][0])["collapsed"]:
             raise ValueError(
-                f"β = {self.beta:g} collapses the code: it carries {trial['kl']:.3f} nats a step, so the network "
+                f"β = {self.beta:g} collapses the latent: it carries {trial['kl']:.3f} nats a step, so the network "
                 "ignores its inputs; give a smaller beta, or none, to have one chosen"
             )
         self._model, self.report_ = model, report
@@ -310,32 +326,21 @@ class Forecaster:
         return as_fitted(self._fitted().layout.columns, self.report_["markers"], self.keep, **options)
 
     def _settings(self) -> dict[str, Any]:
-        names = (
-            "horizon",
-            "level",
-            "random_state",
-            "series",
-            "future",
-            "beta",
-            "max_steps",
-            "missing",
-            "keep",
-            "numeric",
-        )
-        return {"target": str(self.target)} | as_saved({name: getattr(self, name) for name in names})
+        return {"target": str(self.target)} | as_saved({name: getattr(self, name) for name in _SAVED})
 
     def _fitted(self) -> Model:
         if self._model is None:
             raise ValueError("this Forecaster is not fitted; call fit first, or read a saved one with Forecaster.load")
         return self._model
 
-    def _suited(self, history: History) -> History:
+    def _checked(self, history: History) -> History:
+        """`history`, if it is long enough for the fitted model and has its step."""
         layout = self._fitted().layout
         if not history.keyed:  # In a long table, a new series must not stop the others' forecasts.
             _check_rows(history, self._fitted().rows_needed, "a forecast with this model")
         if len(history.known) < 2:
             return history
-        latest = history.known[-max(layout.reach, WINDOW) :]
+        latest = history.known[-max(layout.lookback, WINDOW) :]
         distances = layout.step.distances(latest)
         days_off = layout.step.unit == "working days" and np.mean(distances == 0) > 0.1
         if np.median(distances) < 0.8 or ((days_off or distances.min() > 1.2) and infer_step(latest) != layout.step):
