@@ -1,9 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
 from tests.forecasting.helpers import framed
-from thesis_ext import Forecaster
+from thesis_ext import Forecaster, read_series
 
 
 def promoted(rows=400, share=0.3, lift=80):
@@ -63,12 +64,33 @@ def test_a_growing_effect_reads_no_later_value_of_the_target():
 
 @pytest.mark.parametrize(
     ("on", "off", "future", "message"),
-    [(1.0, np.nan, "promo", "if an empty cell means 0"), ("yes", "no", None, "'promo' holds text")],
+    [(1.0, np.nan, "promo", "if an empty cell means 0"), ("radio", "leaflet", None, "'promo' holds text")],
 )
 def test_plans_that_cannot_be_used_are_warned_of(on, off, future, message):
     frame, _ = promoted()
     with pytest.warns(UserWarning, match=message):
         Forecaster("y", 7, future=future).fit(frame[["y"]].assign(promo=np.where(frame["promo"], on, off)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("future", [None, "promo"])
+@pytest.mark.parametrize(("on", "off"), [("yes", "no"), (" Yes", "NO"), ("True", "False")])
+def test_plans_in_words_give_the_forecast_of_ones_and_zeros(on, off, future, tmp_path):
+    numbers = promoted(60)[0][["y", "promo"]].rename_axis("day")
+    words = numbers.assign(promo=np.where(numbers["promo"], on, off))
+    words.to_csv(tmp_path / "words.csv")
+    expected = Forecaster("y", 7).fit(numbers).predict(numbers)
+    for frame in (words, read_series(tmp_path / "words.csv", numeric=future)):
+        np.testing.assert_allclose(Forecaster("y", 7, future=future).fit(frame).predict(frame), expected)
+
+
+def test_a_named_input_of_other_words_is_refused_with_advice_that_works():
+    frame = promoted(60)[0][["y"]].assign(promo=np.resize(["yes", "no", "maybe"], 67))
+    with pytest.raises(ValueError, match="one column of yes and no, or of 1 and 0, for each of its values"):
+        Forecaster("y", 7, future="promo").fit(frame)
+    assert "promo" in Forecaster("y", 7, future=[]).fit(frame).report_["left_out"]
+    dummies = pd.get_dummies(frame, prefix="", prefix_sep="")
+    assert Forecaster("y", 7, future=["yes", "maybe"]).fit(dummies).report_["future"] == ["yes", "maybe"]
 
 
 def test_the_network_reads_the_inputs_as_side_information(tmp_path):

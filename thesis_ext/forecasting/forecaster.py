@@ -284,7 +284,7 @@ class Forecaster:
         text = [name for name, reason in history.reading.left_out.items() if reason.startswith("text")]
         if text and not given and history.ahead.sum() >= self.horizon * len(history.keys):
             problem = f"the rows after the target's last value are not used, since {listing(text)} holds text"
-            warnings.warn(f"{problem}; give plans as numbers or booleans, or pass future=[]", stacklevel=3)
+            warnings.warn(f"{problem}; give plans as numbers, booleans or yes and no, or pass future=[]", stacklevel=3)
         return found
 
     def _covers_horizon(self, history: History, column: str) -> Bools:

@@ -25,7 +25,7 @@ def read_numbers(
 ) -> pd.DataFrame:
     """The measurements as float64. The report learns what was read as missing, and why each other column is left out.
 
-    In a series, a column of True and False is an input, such as a holiday. Elsewhere it is a label, as is 007.
+    In a series, a column of True and False, or of yes and no, is an input. Elsewhere it is a label, as is 007.
     `decimals` are cells such as 1.234 whose mark is known to be a decimal mark.
     """
     if decimals:  # With a fourth decimal, they cannot be taken for thousands.
@@ -85,6 +85,8 @@ def _measurements(
         elif column.texts:
             row = int(column.where(column.texts.__contains__).argmax())
             advice = f"if it means 'no value', pass {option('missing', str(cells[name].iloc[row]).strip()[:60])}"
+            if not column.numbers and not column.truths:
+                advice = "give a category as one column of yes and no, or of 1 and 0, for each of its values"
             raise cell_error(cells[name], row, f"is not a number; {advice}, or else leave the column out (--ignore)")
         else:
             left_out.pop(name, None)

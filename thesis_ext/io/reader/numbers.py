@@ -20,6 +20,7 @@ _MISSING = re.compile(
     r"|[$€£]\s*-|-\s*€"
 )
 _TRUTHS = {"true": 1, "false": 0}
+_ANSWERS = _TRUTHS | {"yes": 1, "no": 0}  # Only in a column of nothing else: "NO" may be Norway, or mean no value.
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|CNY|INR)"
 _UNITS = r"[kMGmµ]?(?:Wh?|V|A|g|m|Pa|Hz|[lLs])|[kMG]B|cm|m[²³]|m/s|km/h|mph|hPa|m?bar|psi|pp[mb]|lbs?|ft|dB|[CF]"
 _NUMBER = re.compile(
@@ -90,7 +91,10 @@ def spelling_of(cell: str) -> Spelling | None:
 
 
 class NumberColumn:
-    """A column's cells, sorted by shape into numbers, missing values and other text. With `truths`, True is 1."""
+    """A column's cells, sorted by shape into numbers, missing values and other text.
+
+    With `truths`, True and yes are 1, and False and no are 0.
+    """
 
     def __init__(self, cells: pd.Series, missing_words: Collection[str] = (), truths: bool = False) -> None:
         self.cells, self.is_typed = cells, pd.api.types.infer_dtype(cells) in NUMBER_TYPES
@@ -102,10 +106,10 @@ class NumberColumn:
             codes, self.shapes = shapes_of(as_arrow(self.cells))
         self._codes = codes.astype(np.min_scalar_type(len(self.shapes)))
         self.numbers = {shape: spelling for shape in self.shapes if (spelling := spelling_of(shape))}
-        self.truths = {
-            shape: _TRUTHS[word] for shape in self.shapes if truths and (word := shape.strip().lower()) in _TRUTHS
-        }
-        self.texts = {shape for shape in self.shapes if not is_missing(shape)}.difference(self.numbers, self.truths)
+        words = {shape: shape.strip().lower() for shape in self.shapes if not is_missing(shape)}
+        known = {} if not truths else _ANSWERS if _ANSWERS.keys() >= set(words.values()) else _TRUTHS
+        self.truths = {shape: known[word] for shape, word in words.items() if word in known}
+        self.texts = set(words).difference(self.numbers, self.truths)
         self.marks = {mark for mark in ".," if all(mark in spelling.marks for spelling in self.numbers.values())}
         units = {spelling.unit for spelling in self.numbers.values()}
         # A sign may be left off some prices, but 0.12 beside 12% may be on either scale.
