@@ -1,6 +1,8 @@
 """Independent runs, in parallel, whose results do not depend on the number of workers."""
 
+import itertools
 import math
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,8 +19,10 @@ T = TypeVar("T")
 Seed = int | np.random.Generator | None
 Task = Callable[[int, np.random.Generator], T]
 
-# Enough chunks to balance the load and move the bar; few enough that sending the data with each one costs little.
-_CHUNKS_PER_WORKER = 20
+# joblib pickles the task, with all its data, for every chunk of runs. More chunks balance the load and move the progress
+# bar, so each worker gets up to this many, as long as sending them adds no more than this share to the time.
+_MAX_CHUNKS_PER_WORKER = 20
+_MAX_OVERHEAD = 0.1
 
 
 def map_runs(task: Task[T], runs: int, rng: Seed, n_jobs: int, description: str, progress: bool) -> list[T]:
@@ -29,12 +33,26 @@ def map_runs(task: Task[T], runs: int, rng: Seed, n_jobs: int, description: str,
     with progress_bar(description, runs, progress) as advance:
         if workers == 1:
             return _run_chunk(task, range(runs), entropy, advance)
-        size = math.ceil(runs / (_CHUNKS_PER_WORKER * workers))
-        jobs = (joblib.delayed(_run_chunk)(task, range(runs)[at : at + size], entropy) for at in range(0, runs, size))
         results: list[T] = []
-        for chunk in joblib.Parallel(n_jobs, return_as="generator")(jobs):
-            results += chunk
-            advance(len(chunk))
+        with joblib.Parallel(n_jobs, return_as="generator", batch_size=1) as parallel:
+
+            def run_chunks(indices: range, count: int) -> float:
+                """Returns the seconds that the slowest chunk took inside its worker."""
+                slowest = 0.0
+                jobs = (joblib.delayed(_timed_chunk)(task, chunk, entropy) for chunk in _split(indices, count))
+                for values, seconds in parallel(jobs):
+                    results.extend(values)
+                    advance(len(values))
+                    slowest = max(slowest, seconds)
+                return slowest
+
+            # The first chunk of each worker shows what sending one costs, beside running it.
+            first = min(runs, workers * math.ceil(runs / (_MAX_CHUNKS_PER_WORKER * workers)))
+            start = time.perf_counter()
+            working = run_chunks(range(first), workers)
+            overhead = max(time.perf_counter() - start - working, 1e-6)
+            affordable = int(_MAX_OVERHEAD * working * (runs - first) / first / overhead)
+            run_chunks(range(first, runs), workers * min(max(affordable, 1), _MAX_CHUNKS_PER_WORKER - 1))
         return results
 
 
@@ -43,6 +61,17 @@ def start_stream(seed: int | np.random.SeedSequence) -> np.random.Generator:
     generator = np.random.default_rng(seed)
     seed_global_generators(*generator.integers(2**32, size=3).tolist())
     return generator
+
+
+def _split(indices: range, count: int) -> list[range]:
+    """At most `count` consecutive parts, of nearly one size and none of them empty."""
+    ends = sorted({len(indices) * part // count for part in range(count + 1)})
+    return [indices[start:stop] for start, stop in itertools.pairwise(ends)]
+
+
+def _timed_chunk(task: Task[T], indices: range, entropy: list[int]) -> tuple[list[T], float]:
+    start = time.perf_counter()
+    return _run_chunk(task, indices, entropy), time.perf_counter() - start
 
 
 def _run_chunk(task: Task[T], indices: range, entropy: list[int], done: Callable[[], None] = lambda: None) -> list[T]:

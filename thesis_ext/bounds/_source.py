@@ -1,5 +1,6 @@
 """Where a run's training and test rows come from: a function that samples a population, or a finite data set."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Source:
     """
 
     def __init__(self, sample: Any, n: int, n_test: int | None = None, replace: bool = False) -> None:
-        self.sample, self.n, self.replace = sample, whole_number("n", n, 1), replace
+        self.sample, self.n, self.replace = _map_parts(_row_major, sample), whole_number("n", n, 1), replace
         self.n_test = self.n if n_test is None else whole_number("n_test", n_test, 1)
         self.independent, self.scope = callable(sample) or replace, ""
         if callable(sample):
@@ -67,7 +68,7 @@ class Source:
         if not callable(self.sample):
             return self.sample
         wanted = self.n + self.n_test
-        data = self.sample(wanted, rng)
+        data = _map_parts(_row_major, self.sample(wanted, rng))
         if (size := _size(data)) not in (None, wanted):
             raise ValueError(
                 f"sample({wanted}, rng) must return {wanted} rows, {self.n} to train on and {self.n_test} to hold out, "
@@ -82,13 +83,27 @@ class Source:
 
 def take(data: Any, index: int | Rows) -> Any:
     """One row, or several in the same kind of container."""
+
+    def rows(part: Any) -> Any:
+        if isinstance(part, list) and not isinstance(index, int):
+            return [part[i] for i in index]
+        return getattr(part, "iloc", part)[index]
+
+    return _map_parts(rows, data)
+
+
+def _map_parts(function: Callable[[Any], Any], data: Any) -> Any:
+    """Apply `function` to each part of a tuple or dict, or else to the data as a whole."""
     if isinstance(data, dict):
-        return {name: take(part, index) for name, part in data.items()}
+        return {name: _map_parts(function, part) for name, part in data.items()}
     if isinstance(data, tuple):
-        return getattr(data, "_make", tuple)(take(part, index) for part in data)
-    if isinstance(data, list) and not isinstance(index, int):
-        return [data[i] for i in index]
-    return (data.tocsr() if sparse.issparse(data) else getattr(data, "iloc", data))[index]
+        return getattr(data, "_make", tuple)(_map_parts(function, part) for part in data)
+    return function(data)
+
+
+def _row_major(part: Any) -> Any:
+    """Other sparse formats cannot be indexed by row, or read the whole matrix each time."""
+    return part.tocsr() if sparse.issparse(part) else part
 
 
 def _size(data: Any) -> int | None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from thesis_ext.bounds import _checks
 from thesis_ext.bounds._checks import Floats
@@ -170,9 +169,15 @@ def _coupling(n: int, n_test: int) -> tuple[Rows, Rows, Rows]:
 
 
 def _asymmetry(differences: Floats, weights: Rows) -> float:
-    """Half the distance W_1 between the empirical laws of G and −G, for G in (runs, pairs) and weights (pairs,)."""
-    values, masses = differences.ravel(), np.tile(weights, len(differences))
-    return float(stats.wasserstein_distance(values, -values, masses, masses)) / 2
+    """Half the distance W_1 between the empirical laws of G and −G, for G in (runs, pairs) and weights (pairs,).
+
+    By symmetry that is the integral of |P(G > t) − P(G < −t)| over t > 0, which takes one sort.
+    """
+    values, masses = differences.ravel(), np.tile(weights / weights.sum() / len(differences), len(differences))
+    order = np.argsort(-np.abs(values))
+    values, masses = values[order], masses[order]
+    tails = np.cumsum(np.sign(values) * masses)
+    return float((np.abs(tails) * -np.diff(np.abs(values), append=0)).sum())
 
 
 def _checked_range(loss_range: Range | None) -> Range | None:
