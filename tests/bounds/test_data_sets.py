@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import ShuffleSplit, cross_validate
 from sklearn.tree import DecisionTreeClassifier
@@ -50,12 +51,12 @@ def exact_gap():
 
 
 @given(st.integers(0, 2**32), st.integers(1, 20), st.integers(1, 20), st.booleans())
-def test_training_and_test_rows_are_distinct(seed, n, spare, as_function):
+def test_training_and_test_rows_are_distinct(seed, n, unused, as_function):
     def learn(S, rng):
         assert len(set(S)) == n
         return S
 
-    rows, n_test = np.arange(n + spare), min(n, spare)
+    rows, n_test = np.arange(n + unused), min(n, unused)
     if as_function:
         problem = {"sample": lambda size, rng: rng.permutation(rows)[:size], "n_test": n_test}
     else:
@@ -130,11 +131,19 @@ def test_the_swapped_row_is_new_to_a_memorising_estimator():
     assert pooled.test_error < 0.4 and "B_1" in pooled.target and "B_1" not in swap.target
 
 
-def test_a_tree_on_titanic_is_certified_above_its_cross_validated_gap(data_dir):
-    table = pd.read_csv(data_dir / "tables" / "titanic.csv")
-    X, y = pd.get_dummies(table[["pclass", "sex", "age", "sibsp", "parch", "fare"]]).to_numpy(float), table["survived"]
-    splits = ShuffleSplit(100, train_size=700, test_size=191, random_state=0)
+def assert_a_tree_is_certified_above_its_cross_validated_gap(X, y, n):
+    splits = ShuffleSplit(100, train_size=n, test_size=len(y) - n, random_state=0)
     scores = cross_validate(DecisionTreeClassifier(random_state=0), X, y, cv=splits, return_train_score=True)
     gap = np.mean(scores["train_score"] - scores["test_score"])
-    bound = bounds.measure_estimator(DecisionTreeClassifier(), X, y, 700, runs=100, rng=0).wasserstein()
+    bound = bounds.measure_estimator(DecisionTreeClassifier(), X, y, n, runs=100, rng=0).wasserstein()
     assert bound.value == pytest.approx(gap, abs=0.015) and bound.upper > gap
+
+
+def test_a_tree_on_titanic(data_dir):
+    table = pd.read_csv(data_dir / "tables" / "titanic.csv")
+    X = pd.get_dummies(table[["pclass", "sex", "age", "sibsp", "parch", "fare"]]).to_numpy(float)
+    assert_a_tree_is_certified_above_its_cross_validated_gap(X, table["survived"], 700)
+
+
+def test_a_tree_on_breast_cancer():
+    assert_a_tree_is_certified_above_its_cross_validated_gap(*load_breast_cancer(return_X_y=True), 450)

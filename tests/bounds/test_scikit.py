@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.dummy import DummyClassifier, DummyRegressor
@@ -19,7 +20,6 @@ from sklearn.tree import DecisionTreeClassifier, ExtraTreeClassifier
 from sklearn.utils.estimator_checks import check_estimator
 
 from thesis_ext import bounds
-from thesis_ext.bounds.scikit import _pair_information
 
 X, Y = load_iris(return_X_y=True)
 NOISE_X, NOISE_Y = np.random.default_rng(0).normal(size=(200, 2)), np.arange(200) % 2
@@ -88,11 +88,31 @@ def test_a_loss_of_ones_own():
     assert own.wasserstein() == bounds.measure_estimator(RidgeClassifier(), X, Y, 20, runs=3, rng=0).wasserstein()
 
 
-def test_pair_information_is_scikit_learns():
-    rng = np.random.default_rng(0)
-    choices, predictions = rng.integers(2, size=(30, 7)), rng.choice(["a", "b", "c"], (30, 7, 2))
-    expected = [mutual_info_score(choices[:, i], list(map("".join, predictions[:, i]))) for i in range(7)]
-    assert _pair_information(choices, predictions) == pytest.approx(expected)
+def test_fcmi_is_the_formula_with_scikit_learns_information():
+    training_sets = []
+
+    def answers(training_set, rows):
+        """Arbitrary labels, which depend on the row and on all that was trained on."""
+        return np.array(list("abc"))[(rows * training_set.sum() // 7) % 3]
+
+    class Recording(ClassifierMixin, BaseEstimator):
+        def fit(self, X, y):
+            training_sets.append(X[:, 0])
+            self.rows_ = X[:, 0]
+            return self
+
+        def predict(self, X):
+            return answers(self.rows_, X[:, 0])
+
+    rows = np.arange(40)
+    bound = bounds.fcmi(Recording(), rows[:, None], rows.astype(str), 7, supersamples=1, splits=30, rng=0)
+    informations = []
+    for chosen in np.transpose(training_sets):  # Each position of the training set takes the two rows of one pair.
+        pair = np.unique(chosen)
+        assert len(pair) == 2
+        informations.append(mutual_info_score(chosen, ["".join(answers(each, pair)) for each in training_sets]))
+    assert min(informations) > 0
+    assert bound.value == pytest.approx(np.sqrt(2 * np.array(informations)).mean())
 
 
 def test_fcmi_separates_a_memoriser_from_a_constant():

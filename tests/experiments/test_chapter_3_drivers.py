@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest import mock
 
 import foolbox
 import numpy as np
@@ -11,7 +12,7 @@ from thesis_ext.experiments import curves, mnist, mnist_measures, mnist_models, 
 from thesis_ext.experiments.harness import Run, run_experiment
 from thesis_ext.experiments.mnist_models import Training
 from thesis_ext.io.mnist import Mnist
-from thesis_ext.projection import AdamSolver
+from thesis_ext.projection import AdamSolver, ManifoldProjection
 
 TINY = mnist.Schedule(
     classifier=Training(8, 50, 0.2),
@@ -62,7 +63,12 @@ def test_the_thesis_mode_uses_adam_and_every_depth(tmp_path, monkeypatch, stand_
     short = replace(TINY, surface=once, solver=AdamSolver([(3, 0.3)]), depths=(2, 4), ae=once, dae=once)
     monkeypatch.setattr(mnist, "THESIS", short)
     monkeypatch.setattr(mnist_plots, "draw", lambda *arguments: None)
+    for module, name in ((mnist_models, "fit_surface"), (mnist, "score")):
+        monkeypatch.setattr(module, name, mock.Mock(wraps=getattr(module, name)))
     results = run_experiment("mnist", Run(tmp_path, mode="thesis")).results
+    assert mnist_models.fit_surface.call_args.kwargs["solver"] == short.solver
+    scored = (call.args[0] for call in mnist.score.call_args_list)
+    assert {layer.solver for layer in scored if isinstance(layer, ManifoldProjection)} == {short.solver}
     assert list(results["training"]) == ["classifier", "surface", "DAE (2)", "DAE (4)", "AE (2)", "AE (4)"]
     scores = {name: score["accuracy"] for name, score in results["table"]["pgd"].items()}
     assert scores[mnist_tables.best_depths(results)["AE"]] == max(scores["AE (2)"], scores["AE (4)"])

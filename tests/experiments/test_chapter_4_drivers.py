@@ -34,7 +34,7 @@ def test_the_simulated_series_is_learned_to_its_floor_and_the_run_resumes(tmp_pa
 def test_the_simulated_series_and_its_full_schedule_are_the_thesis_s():
     task, mean = simulated.simulate(0)
     assert mean[40] == pytest.approx(sum(0.8**k * task.x[40 - k, 0] for k in range(41)))
-    assert task.epochs(2000, 200) == beta_sweeps.Schedule(2000 * 40, 200, 0.001, falling=False)
+    assert task.epochs(2000, 200) == beta_sweeps.Schedule(2000 * 40, 200, 0.001, cosine_decay=False)
 
 
 @pytest.mark.usefixtures("_hardly_training")

@@ -159,6 +159,7 @@ def test_bounds_on_the_latent_protect_as_they_should():
     [
         ({"value_range": (0, 1)}, "outside value_range"),
         ({"value_range": (0, 1, 2)}, r"value_range as \(low, high\)"),
+        ({"value_range": (9, -9)}, "with low <= high"),
         ({"epsilon": -1}, "epsilon"),
         ({"norm": 1}, "norm"),
         ({"attacks": ["fgsm"]}, "attacks from transfer"),

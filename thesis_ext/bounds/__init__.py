@@ -3,6 +3,23 @@
 Throughout, S holds n independent samples, W is what is learned from them, I = I(S; W) in nats, and the gap is
 E[population risk − training risk]. Every bound concerns that average over S and W, never one trained model.
 Given a finite data set, S is n of its rows at random, and the mean loss on the other rows stands for the population's.
+If the rows are independent draws, the mean of that gap over such data sets is exactly the gap on new data.
+
+All estimators take these options:
+
+- `rng` is a seed or a Generator. Each run seeds the global generators of torch, NumPy and Python from it, and they are
+  restored at the end. On a GPU, repeatable results also need `torch.use_deterministic_algorithms(True)`.
+- `n_jobs` is joblib's number of workers, and −1 uses every core. Each run gets one thread, and no result depends on it.
+- `progress` draws a progress bar, in a terminal or notebook.
+
+A confidence limit has a `level` and a `method`:
+
+- "hoeffding" is Hoeffding's limit in its relative-entropy form. It is certified, and needs a declared range.
+- "betting" is certified too, and tighter when runs vary little beside that range.
+- "student" needs no range, and is approximate. It is infinite if all the runs give one value.
+
+A certified 95% limit cannot fall much below 3 / `runs` of the range. A run that breaks a declared range, diameter or
+Lipschitz constant is an error, but seeing no such run proves nothing.
 """
 
 from thesis_ext.bounds.estimate import Estimate

@@ -19,8 +19,8 @@ T = TypeVar("T")
 Seed = int | np.random.Generator | None
 Task = Callable[[int, np.random.Generator], T]
 
-# joblib pickles the task, with all its data, for every chunk of runs. More chunks balance the load and move the progress
-# bar, so each worker gets up to this many, as long as sending them adds no more than this share to the time.
+# joblib pickles the task, with all its data, for every chunk of runs. More chunks balance the load and move the
+# progress bar, so each worker gets up to this many, as long as sending them adds no more than this share to the time.
 _MAX_CHUNKS_PER_WORKER = 20
 _MAX_OVERHEAD = 0.1
 

@@ -12,10 +12,10 @@ from thesis_ext.bounds._checks import Floats, number
 
 Method = Literal["hoeffding", "betting", "student"]
 
-# The fractions of its wealth that each gambler stakes, and its share of the wealth at the start (which sums to 1).
+# The betting limit mixes constant bets: the fraction of the wealth that each stakes, and its weight in the mixture.
 # Staking all is best when runs vary little beside their declared range, as is usual, so it gets the most.
 _STAKES = 0.5 ** np.arange(10)
-_SHARES = np.array([0.5] + [0.5 / 9] * 9)
+_MIXTURE_WEIGHTS = np.array([0.5] + [0.5 / 9] * 9)
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Estimate:
         return "\n  ".join([*lines, f"target: {self.target}", f"bias: {self.bias}"])
 
 
-def risk_of(level: float) -> float:
-    """1 − level, for a confidence level in [0.5, 1)."""
+def significance(level: float) -> float:
+    """alpha = 1 − level, for a confidence level in [0.5, 1)."""
     if not 0.5 <= number("level", level) < 1:
         raise ValueError(f"level must be a confidence level from 0.5 up to 1, such as 0.95, not {level}")
     return 1 - level
@@ -81,37 +81,39 @@ def standard_error(values: Floats) -> float:
     return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.inf
 
 
-def upper_limit(values: Floats, risk: float, method: Method, low: float = 0.0, high: float = math.inf) -> float:
-    """A limit that the expectation of i.i.d. `values` in [low, high] exceeds with probability at most `risk`.
+def upper_limit(values: Floats, alpha: float, method: Method, low: float = 0.0, high: float = math.inf) -> float:
+    """A limit that the expectation of i.i.d. `values` in [low, high] exceeds with probability at most `alpha`.
 
     "student" needs no range and is approximate; values that are all equal show no spread, and so give it no limit.
     "hoeffding" inverts the Chernoff bound in its relative-entropy form. "betting" uses the values' spread too, so it
     is tighter when they vary much less than their range allows.
     """
     if method == "student":
-        margin = special.stdtrit(len(values) - 1, 1 - risk) * standard_error(values) if np.ptp(values) else math.inf
+        margin = special.stdtrit(len(values) - 1, 1 - alpha) * standard_error(values) if np.ptp(values) else math.inf
         return min(high, float(values.mean() + margin))
     if high == low:
         return high
-    unit = np.clip((values - low) / (high - low), 0, 1)
+    scaled = np.clip((values - low) / (high - low), 0, 1)
     evidence = _hoeffding_evidence if method == "hoeffding" else _betting_evidence
-    return low + (high - low) * _largest_plausible(lambda mean: evidence(unit, mean) > -math.log(risk), unit.mean())
+    return low + (high - low) * _largest_plausible(
+        lambda mean: evidence(scaled, mean) > -math.log(alpha), scaled.mean()
+    )
 
 
-def _hoeffding_evidence(unit: Floats, mean: float) -> float:
-    seen = unit.mean()
-    return len(unit) * float(special.rel_entr(seen, mean) + special.rel_entr(1 - seen, 1 - mean))
+def _hoeffding_evidence(scaled: Floats, mean: float) -> float:
+    seen = scaled.mean()
+    return len(scaled) * float(special.rel_entr(seen, mean) + special.rel_entr(1 - seen, 1 - mean))
 
 
-def _betting_evidence(unit: Floats, mean: float) -> float:
-    """The log wealth of gamblers who bet, run after run, that the expectation is below `mean`.
+def _betting_evidence(scaled: Floats, mean: float) -> float:
+    """The log wealth (an e-value) from betting, run after run, that the expectation is below `mean`.
 
-    If it is not, each factor averages at most 1, so by Markov's inequality the wealth reaches 1 / risk with
-    probability at most risk. The idea is that of Waudby-Smith and Ramdas.
+    If it is not, each factor averages at most 1, so by Markov's inequality the wealth reaches 1 / alpha with
+    probability at most alpha. The idea is that of Waudby-Smith and Ramdas.
     """
-    factors = 1 + _STAKES[:, None] * ((1 - unit) / (1 - mean) - 1)
+    factors = 1 + _STAKES[:, None] * ((1 - scaled) / (1 - mean) - 1)
     with np.errstate(divide="ignore"):
-        return float(np.logaddexp.reduce(np.log(_SHARES) + np.log(factors).sum(axis=1)))
+        return float(np.logaddexp.reduce(np.log(_MIXTURE_WEIGHTS) + np.log(factors).sum(axis=1)))
 
 
 def _largest_plausible(rejected: Callable[[float], bool], low: float) -> float:

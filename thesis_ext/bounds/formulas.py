@@ -83,6 +83,9 @@ def lipschitz_constant(
     - "huber": half the squared residual up to `delta`, and linear beyond.
     - "squared": (f(x) − y)², where no residual, on any sample and for any w, exceeds `max_residual`.
     - "cross_entropy": binary, for y in [0, 1] and f(x) in [eps, 1 − eps].
+
+    Least squares has no constant, since its weights are unbounded. Ridge regression (mean squared error + λ‖w‖²) on
+    ‖x‖ ≤ r and |y| ≤ Y has `model_lipschitz` K = Y / √λ and `max_residual` K·r + Y.
     """
     slope = number("model_lipschitz", model_lipschitz)
     name = re.sub(r"[ -]", "_", loss.strip().lower())
@@ -124,9 +127,9 @@ def sgld_information(steps: ArrayLike, noise_stds: ArrayLike, *, grad_bound: flo
         raise ValueError(f"noise_stds must be one number or {len(sizes)} of them, but has the shape {stds.shape}")
     if (sizes < 0).any() or (stds < 0).any():
         raise ValueError("steps and noise_stds must not be negative")
-    moves, dim = sizes * number("grad_bound", grad_bound), whole_number("dim", dim, 1)
+    max_updates, dim = sizes * number("grad_bound", grad_bound), whole_number("dim", dim, 1)
     with np.errstate(divide="ignore", over="ignore"):
-        ratios = np.divide(moves, stds, out=np.zeros_like(moves), where=moves > 0)
+        ratios = np.divide(max_updates, stds, out=np.zeros_like(max_updates), where=max_updates > 0)
         return float(dim / 2 * np.log1p(ratios**2 / dim).sum())
 
 

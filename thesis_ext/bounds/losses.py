@@ -13,7 +13,7 @@ from thesis_ext.bounds._checks import Floats
 from thesis_ext.bounds._runs import Seed, map_runs
 from thesis_ext.bounds._source import Rows, Source
 from thesis_ext.bounds._torch import eval_mode
-from thesis_ext.bounds.estimate import Estimate, Method, choose_method, risk_of, standard_error, upper_limit
+from thesis_ext.bounds.estimate import Estimate, Method, choose_method, significance, standard_error, upper_limit
 
 Learn = Callable[[Any, np.random.Generator], Any]
 Loss = Callable[[Any, Any], ArrayLike]
@@ -53,14 +53,17 @@ class Losses:
 
         With a `loss_range` the interval is certified, by "betting" unless `method` says otherwise. A run's gap lies
         in the middle of its range, not at an end, and there Hoeffding's interval is about four times as wide.
+
+        Every training row is a random row of S, and every test row a random row outside it, so a run is unbiased for
+        any `n_test`.
         """
         method = choose_method(method, "betting", "loss_range", self.loss_range is not None)
-        gaps, risk, width = self.test.mean(axis=1) - self.train.mean(axis=1), risk_of(level) / 2, self._width()
+        gaps, alpha, width = self.test.mean(axis=1) - self.train.mean(axis=1), significance(level) / 2, self._width()
         return Estimate(
             value=float(gaps.mean()),
             stderr=standard_error(gaps),
-            lower=-upper_limit(-gaps, risk, method, -width, width),
-            upper=upper_limit(gaps, risk, method, -width, width),
+            lower=-upper_limit(-gaps, alpha, method, -width, width),
+            upper=upper_limit(gaps, alpha, method, -width, width),
             target=f"the gap{self.scope}",
             bias="none",
             certified=method != "student",
@@ -75,6 +78,9 @@ class Losses:
         It needs no Lipschitz constant, and bounds the gap, not Theorem 2.10's B_p. With a `loss_range`, every run is
         a batch of its own and the limit is certified, by "hoeffding" unless `method` says otherwise. Without one,
         runs are pooled into ten batches, which lessens the bias.
+
+        A run pairs its training and test losses so that all rows of either set weigh alike. The mean of G is then the
+        run's gap, and the bound is never below its size. For 0-1 loss with a range, it is the mean of the runs' |gap|.
         """
         method = choose_method(method, "hoeffding", "loss_range", self.loss_range is not None)
         train_rows, test_rows, weights = _coupling(self.train.shape[1], self.test.shape[1])
@@ -87,7 +93,7 @@ class Losses:
             value=float(values.mean()),
             stderr=standard_error(values),
             lower=None,
-            upper=upper_limit(values, risk_of(level), method, high=self._width()),
+            upper=upper_limit(values, significance(level), method, high=self._width()),
             target=f"an upper bound on |gap|{self.scope}",
             bias="high: it is never below the measured |gap|, and stays above 0 when the gap is 0",
             certified=method != "student",
@@ -117,15 +123,16 @@ def measure(
 
     Args:
         sample: a data set, from which each run draws distinct rows: an array, tensor, list or DataFrame, or a tuple
-            or dict of them such as (X, y). Or a function: `sample(size, rng)` returns independent samples, in any
-            form that `learn` and `loss` take.
+            or dict of them such as (X, y). For a torch `Dataset`, pass `np.arange(len(dataset))`, and make a `Subset`
+            of S in `learn` and `loss`. To simulate a population, pass a function: `sample(size, rng)` returns new,
+            independent samples, and must not resample a data set. A run asks it for n + `n_test` rows, or for the two
+            sets separately if its result has none of the forms above.
         learn: `learn(S, rng)` returns a model. It may draw from `rng`, or from the global generators of torch, NumPy
             and Python, which are seeded for each run and restored at the end.
         loss: `loss(S, w)` returns one loss for each sample, as an array or a tensor. A `w` that is a torch module is
             in eval mode meanwhile.
         n_test: by default n, or all the rows that a data set has left if those are fewer.
         loss_range: (low, high), known in advance to hold for every sample and model. Never take it from the data.
-        rng: a seed or a Generator. The result does not depend on `n_jobs`, joblib's number of workers.
 
     Raises `ValueError` if no row is left to test on, and as soon as a loss is non-finite or outside `loss_range`.
     """

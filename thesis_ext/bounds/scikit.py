@@ -1,9 +1,4 @@
-"""The estimators for a scikit-learn model and a data set.
-
-X is whatever the model takes: an array, a DataFrame, a sparse matrix or a list of texts. Each run fits a clone with
-every `random_state` drawn afresh, so results average over the model's own randomness. A classifier that draws one
-class only is taken to predict that class. `rng` is a seed or a Generator, and no result depends on `n_jobs`.
-"""
+"""The estimators for a scikit-learn model and a data set."""
 
 import dataclasses
 from typing import Any
@@ -17,7 +12,7 @@ from thesis_ext.bounds._checks import Floats, positive
 from thesis_ext.bounds._pool import LOSS_RANGES, Pool, PredictionLoss
 from thesis_ext.bounds._runs import Seed, map_runs
 from thesis_ext.bounds._source import Rows, Source
-from thesis_ext.bounds.estimate import Estimate, Method, choose_method, risk_of, standard_error, upper_limit
+from thesis_ext.bounds.estimate import Estimate, Method, choose_method, significance, standard_error, upper_limit
 from thesis_ext.bounds.losses import Losses, Range, collect_losses
 from thesis_ext.bounds.noisy import NoisyLinearClassifier
 from thesis_ext.bounds.swap import fit_twice, gaussian_variation, swap_estimate
@@ -40,13 +35,17 @@ def measure_estimator(
 ) -> Losses:
     """Fit the estimator `runs` times, each on n random rows, and record its losses on those and on `n_test` others.
 
+    Each run fits a clone with every `random_state` drawn afresh, so results average over the model's own randomness.
+    A classifier whose sample holds one class is taken to predict that class.
+
     Args:
+        X: whatever the estimator takes: an array, a DataFrame, a sparse matrix or a list of texts.
         n_test: by default n, or all the other rows if those are fewer. It changes the runs' spread, not the gap.
         loss: "zero_one", or "log_loss" with probabilities raised to at least 0.001, whose ranges are known; or
             "absolute", "squared" or `loss(y_true, y_predicted)` with one value for each row, whose limits are
             certified only if you declare `loss_range`.
-        replace: draw with replacement, which takes the data set itself for the population. Test rows may then have
-            been trained on, so the gap is smaller than on new data.
+        replace: draw with replacement, which takes the data set itself for the population. Of N rows, a share
+            1 − (1 − 1/N)ⁿ of the test rows were then trained on, so the gap is smaller than on new data.
 
     Raises `ValueError` if no row is left to test on, and for a loss that does not suit the estimator, is non-finite
     or leaves its range.
@@ -100,7 +99,7 @@ def swap_estimator(
     pool = Pool(clone(estimator).set_params(noise=0), X, y)
     source = Source(pool.rows, n, n_test, replace)
     method = choose_method(method, "hoeffding", "diameter", declared=True)
-    risk_of(level)  # A bad level is refused before the runs, not after.
+    significance(level)  # A bad level is refused before the runs, not after.
 
     def variation(first: Any, second: Any) -> float:
         if not np.array_equal(first.classes_, second.classes_):
@@ -109,8 +108,8 @@ def swap_estimator(
 
     def run(_: int, generator: np.random.Generator) -> list[float]:
         train, test = source.split(generator)
-        place, model, swapped = fit_twice(pool.learn, train, test[0], generator)
-        cost = variation(model, swapped) if train[place] != test[0] else 0.0
+        position, model, swapped = fit_twice(pool.learn, train, test[0], generator)
+        cost = variation(model, swapped) if train[position] != test[0] else 0.0
         if len(model.classes_) > 1:
             model.weights_ = generator.normal(model.weights_, noise)
         return [cost, *_error_rates(pool, model, train, test)]
@@ -142,21 +141,24 @@ def fcmi(
     rows that stay the same. The bound is the mean of √(2·I(predictions on pair i; U_i)), with each information
     estimated from its frequencies over the splits. It takes supersamples × splits fits. `n_test`, which cannot exceed
     n, and `replace` are as in `measure_estimator`.
+
+    The inequality holds pair by pair, and each pair is a random training row with a random other row, so it covers
+    a data set's gap for any `n_test`.
     """
-    pool, risk = Pool(estimator, X, y), risk_of(level)
+    pool, alpha = Pool(estimator, X, y), significance(level)
     pool.require_classifier("f-CMI")
     source = Source(pool.rows, n, n_test, replace)
     pairs = whole_number("n_test", source.n_test, 1, source.n)
     supersamples, splits = whole_number("supersamples", supersamples, 1), whole_number("splits", splits, 2)
     rng = np.random.default_rng(rng)
-    # The pairs lie at random places in the training set, since a learner may mind the order of its rows.
+    # The pairs lie at random positions in the training set, since a learner may mind the order of its rows.
     drawn = [(*source.split(rng), rng.choice(source.n, pairs, replace=False)) for _ in range(supersamples)]
 
     def run(index: int, generator: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any], list[float]]:
-        train, others, places = drawn[index // splits]
-        rows, choice = np.column_stack([train[places], others]), generator.integers(2, size=pairs)
+        train, others, positions = drawn[index // splits]
+        rows, choice = np.column_stack([train[positions], others]), generator.integers(2, size=pairs)
         train, test = train.copy(), rows[np.arange(pairs), 1 - choice]
-        train[places] = rows[np.arange(pairs), choice]
+        train[positions] = rows[np.arange(pairs), choice]
         model = pool.learn(train, generator)
         return choice, pool.predict(rows.ravel(), model).reshape(pairs, -1), _error_rates(pool, model, train, test)
 
@@ -169,7 +171,7 @@ def fcmi(
         value=float(values.mean()),
         stderr=standard_error(values),
         lower=None,
-        upper=upper_limit(values, risk, "student"),
+        upper=upper_limit(values, alpha, "student"),
         target=f"the f-CMI upper bound on |gap| in 0-1 loss{source.scope}",
         bias="mixed: information from frequencies is biased high, and its root low",
         certified=False,
@@ -187,18 +189,18 @@ def _pair_information(choices: NDArray[Any], predictions: NDArray[Any]) -> Float
     """The plug-in information (pairs,) between choices (splits, pairs) and predictions (splits, pairs, labels)."""
     outcomes = np.zeros(choices.shape, dtype=np.int64)
     for labels in np.moveaxis(predictions, 2, 0):
-        codes = _codes(labels)
-        outcomes = _codes(outcomes * (codes.max() + 1) + codes)
+        ranks = _dense_ranks(labels)
+        outcomes = _dense_ranks(outcomes * (ranks.max() + 1) + ranks)
     ratio = len(choices) * _counts(2 * outcomes + choices) / (_counts(outcomes) * _counts(choices))
     return np.log(ratio).mean(axis=0).clip(min=0)
 
 
-def _codes(values: NDArray[Any]) -> NDArray[np.int64]:
+def _dense_ranks(values: NDArray[Any]) -> NDArray[np.int64]:
     """Number the distinct values from 0."""
     return np.unique(values, return_inverse=True)[1].reshape(values.shape)
 
 
-def _counts(codes: NDArray[np.int64]) -> NDArray[np.int64]:
+def _counts(ranks: NDArray[np.int64]) -> NDArray[np.int64]:
     """How often each entry's value occurs in its column."""
-    cells = _codes(codes * codes.shape[1] + np.arange(codes.shape[1]))
+    cells = _dense_ranks(ranks * ranks.shape[1] + np.arange(ranks.shape[1]))
     return np.bincount(cells.ravel())[cells]

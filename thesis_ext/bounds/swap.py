@@ -13,7 +13,7 @@ from thesis_ext.bounds import _checks, formulas
 from thesis_ext.bounds._runs import Seed, map_runs, start_stream
 from thesis_ext.bounds._source import Rows, Source, take
 from thesis_ext.bounds._torch import detached, eval_mode, is_module, to_numpy
-from thesis_ext.bounds.estimate import Estimate, Method, choose_method, risk_of, standard_error, upper_limit
+from thesis_ext.bounds.estimate import Estimate, Method, choose_method, significance, standard_error, upper_limit
 from thesis_ext.bounds.losses import Learn, Loss
 
 Distance = Callable[[Any, Any], Any]
@@ -46,30 +46,34 @@ def swap_bound(
     S' is S with a random sample X_i replaced by a fresh X'. Each run trains on both, with the same seeds. For
     independent samples swap_p is at least B_p too; the distinct rows of a data set are not independent.
 
+    For a data set it still bounds the gap. (S', X', X_i) has the law of (S, X_i, X'), so 2·gap is
+    E ∫ h d(P_W|S − P_W|S') with h(w) = ℓ(X', w) − ℓ(X_i, w), and |h| ≤ lipschitz · d(X_i, X'). If its rows are
+    independent draws, the mean of swap_1 over such data sets is at least B_1.
+
     Args:
         sample: a data set, from which each run draws n + 1 distinct rows: an array, tensor, list or DataFrame, or a
             tuple or dict of them such as (X, y). Or a function: `sample(size, rng)` returns independent rows so held.
         learn: `learn(S, rng)` returns the output, before any `noise`. Its randomness is seeded as in `measure`.
         lipschitz: one constant L with |ℓ(x, w) − ℓ(x', w)| ≤ L · metric(x, x') for all w. Derive it, since an
-            estimate from samples is too low.
+            estimate from samples is too low. For 0-1 loss, put distinct samples 1 apart and take 1.
         metric: `metric(a, b)` is the distance between two rows.
         noise: the bound is for the model `learn(S, rng) + noise · N(0, Id)`, and not for the noiseless one. In a
-            torch module the noise is on the parameters, and any change in the buffers counts in full.
+            torch module the noise is on the parameters, and any change in the buffers counts in full. The module must
+            hold nothing else that depends on the data.
         tv: in place of `noise`: "probabilities" if `learn` returns a distribution over outputs, or `tv(w, w')`, at
             least the total variation between the laws that two returned values stand for. With neither, any
             difference between outputs counts in full, which is valid but says nothing for continuous weights.
         diameter: the largest value `metric` can take. It makes the limit certified, by "hoeffding" unless `method`
             says otherwise.
         loss: `loss(S, w)`, if given, tests `lipschitz` on the samples seen.
-        rng: a seed or a Generator. The result does not depend on `n_jobs`, joblib's number of workers.
 
     Raises `ValueError` as soon as a run breaks `diameter` or `lipschitz`, or yields a non-finite value.
     """
     source = Source(sample, n, n_test=1)
     p, lipschitz = _checks.number("p", p, low=1), _checks.number("lipschitz", lipschitz)
-    reach = math.inf if diameter is None else _checks.number("diameter", diameter)
+    max_distance = math.inf if diameter is None else _checks.number("diameter", diameter)
     method = choose_method(method, "hoeffding", "diameter", diameter is not None)
-    risk_of(level)  # A bad level is refused before the runs, not after.
+    significance(level)  # A bad level is refused before the runs, not after.
     variation = _variation(noise, tv)
 
     def fit(data: Any, rows: Rows, generator: np.random.Generator) -> Any:
@@ -78,9 +82,11 @@ def swap_bound(
 
     def run(_: int, generator: np.random.Generator) -> float:
         data, train, (fresh,) = source.draw(generator)
-        place, output, swapped = fit_twice(functools.partial(fit, data), train, fresh, generator)
-        checked = np.roll(train, -place)[:_CHECKED_ROWS]  # The replaced row comes first.
-        distances = np.array([_distance(metric, take(data, int(i)), take(data, int(fresh)), reach) for i in checked])
+        position, output, swapped = fit_twice(functools.partial(fit, data), train, fresh, generator)
+        checked = np.roll(train, -position)[:_CHECKED_ROWS]  # The replaced row comes first.
+        distances = np.array(
+            [_distance(metric, take(data, int(i)), take(data, int(fresh)), max_distance) for i in checked]
+        )
         if loss is not None:
             with eval_mode(output):
                 losses = _checks.row_losses(loss(take(data, np.append(checked, fresh)), output), len(checked) + 1)
@@ -89,15 +95,17 @@ def swap_bound(
         return distances[0] ** p * total_variation
 
     costs = np.array(map_runs(run, runs, rng, n_jobs, f"Swapping, n = {n}", progress))
-    return swap_estimate(costs, source, level, method, lipschitz=lipschitz, p=p, diameter=reach, noisy=bool(noise))
+    return swap_estimate(
+        costs, source, level, method, lipschitz=lipschitz, p=p, diameter=max_distance, noisy=bool(noise)
+    )
 
 
 def fit_twice(learn: Learn, train: Rows, fresh: int, generator: np.random.Generator) -> tuple[int, Any, Any]:
-    """A random place in `train`, and what is learned, with the same seeds, before and after `fresh` takes it."""
-    place, seed = generator.integers([len(train), 2**63]).tolist()
+    """A random position in `train`, and what is learned, with the same seeds, before and after `fresh` takes it."""
+    position, seed = generator.integers([len(train), 2**63]).tolist()
     swapped = train.copy()
-    swapped[place] = fresh
-    return place, learn(train, start_stream(seed)), learn(swapped, start_stream(seed))
+    swapped[position] = fresh
+    return position, learn(train, start_stream(seed)), learn(swapped, start_stream(seed))
 
 
 def swap_estimate(
@@ -122,7 +130,7 @@ def swap_estimate(
         value=root(mean),
         stderr=root(mean) * error / (p * mean) if root(mean) else root(error),
         lower=None,
-        upper=root(upper_limit(costs, risk_of(level), method, high=diameter**p)),
+        upper=root(upper_limit(costs, significance(level), method, high=diameter**p)),
         target=f"an upper bound on {theorem}|gap|{' with the noise' if noisy else ''}{source.scope}",
         bias="high: it is unbiased for swap_1, which is at least the target"
         if p == 1

@@ -29,11 +29,6 @@ app.command()(forecast)
 app.command()(reproduce)
 
 
-@app.callback()
-def _group() -> None:
-    """Makes typer ask for a command's name however few commands there are."""
-
-
 def main() -> None:
     """Run the command line. Bad input ends with one line that names the cause, and exit status 1."""
     try:

@@ -20,11 +20,11 @@ def demo(out: Annotated[Path, typer.Option("--out", "-o", help="The picture to w
     say(f"Learning a surface ({'-'.join(map(str, steps.SIZES))}) from {len(train):,} handwritten digits ...")
     layer = steps.learn(train)
     say(f"Tuning a plain PyTorch Adam loop, then projecting {len(noisy)} unseen, noisy digits both ways ...\n")
-    ours, theirs = steps.race(layer, noisy)
+    ours, theirs = steps.compare_with_adam(layer, noisy)
     width = max(len(ours.name), len(theirs.name))
     say(f"  {'':<{width}} {'time':>11}  mean distance")
-    for entry in (theirs, ours):
-        say(f"  {entry.name:<{width}} {1000 * entry.seconds:8.1f} ms  {entry.distance:13.4f}")
+    for timing in (theirs, ours):
+        say(f"  {timing.name:<{width}} {1000 * timing.seconds:8.1f} ms  {timing.distance:13.4f}")
     say(f"\nthesis-ext ran at {theirs.seconds / ours.seconds:.1f}× the speed of plain PyTorch.")
     before, after = steps.draw(layer, clean, noisy, out)
     say(f"Projecting cut the distance to the clean digits from {before:.2f} to {after:.2f}. Wrote {out}")

@@ -22,8 +22,8 @@ Floats = NDArray[np.float64]
 Fit = dict[str, Any]
 
 BETA_NOTE = (
-    "Here β weighs the KL summed over the code's ten dimensions. The thesis's figures fit a KL averaged over them, so "
-    "its β is ten times ours. A collapsed code carries no information, and its row is no fit."
+    "Here β weighs the KL summed over the ten latent dimensions. The thesis's figures fit a KL averaged over them, so "
+    "its β is ten times ours. A collapsed latent carries no information, and its row is no fit."
 )
 
 
@@ -34,7 +34,7 @@ class Schedule:
     steps: int
     batch: int
     rate: float = 5e-3
-    falling: bool = True
+    cosine_decay: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Task:
 
     def epochs(self, count: int, batch: int) -> Schedule:
         """The thesis's schedule: `count` passes over all training windows, at a fixed rate of 0.001."""
-        return Schedule(count * math.ceil((self.split - self.length + 1) / batch), batch, 1e-3, falling=False)
+        return Schedule(count * math.ceil((self.split - self.length + 1) / batch), batch, 1e-3, cosine_decay=False)
 
 
 def training_rows(rows: int) -> int:
@@ -132,7 +132,7 @@ def _fit(task: Task, beta: float, schedule: Schedule, run: Run) -> Fit:
     with progress_bar(f"β = {beta:g}", schedule.steps) as advance:
         for _ in range(schedule.steps):
             trainer.step()
-            if schedule.falling:
+            if schedule.cosine_decay:
                 rates.step()
             advance()
     test = series.windows(torch.arange(split + task.length - 1, len(y), task.length), task.length)

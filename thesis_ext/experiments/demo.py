@@ -26,7 +26,7 @@ _BUDGETS = ((25, 1), (50, 1), (25, 2), (100, 1), (50, 2), (25, 4), (50, 4), (25,
 _CLOSE_ENOUGH = 1.005
 
 
-class Entry(NamedTuple):
+class Timing(NamedTuple):
     name: str
     seconds: float
     distance: float
@@ -44,7 +44,7 @@ def learn(train: Tensor) -> ManifoldProjection:
     return fit_surface(make_decoder(SIZES, "silu", sigmoid_output=True), train, epochs=10).requires_grad_(False)
 
 
-def race(layer: ManifoldProjection, x: Tensor) -> tuple[Entry, Entry]:
+def compare_with_adam(layer: ManifoldProjection, x: Tensor) -> tuple[Timing, Timing]:
     """The layer, and the cheapest Adam loop that gets within 0.5% of its distance, or else the closest one.
 
     Adam is tuned on the very points that it is timed on, and the tuning is not charged to it.
@@ -65,14 +65,14 @@ def race(layer: ManifoldProjection, x: Tensor) -> tuple[Entry, Entry]:
     return ours, _timed(name, lambda: adam(steps, rate, restarts))
 
 
-def _timed(name: str, distances: Callable[[], Tensor]) -> Entry:
+def _timed(name: str, distances: Callable[[], Tensor]) -> Timing:
     """The best of three runs."""
-    entries = []
+    timings = []
     for _ in range(3):
         start = time.perf_counter()
         distance = float(distances().mean())
-        entries.append(Entry(name, time.perf_counter() - start, distance))
-    return min(entries)
+        timings.append(Timing(name, time.perf_counter() - start, distance))
+    return min(timings)
 
 
 def draw(layer: ManifoldProjection, clean: Tensor, noisy: Tensor, path: StrPath) -> tuple[float, float]:

@@ -55,8 +55,8 @@ def reproduce(run: Run) -> Report:
 
 
 def _forecast(frame: pd.DataFrame, run: Run) -> dict[str, Any]:
-    effort: dict[str, Any] = {"beta": [0.03], "max_steps": 200} if run.mode == "quick" else {}
-    forecaster = Forecaster(TARGET, HORIZON, LEVEL, run.seed, device=run.device, progress=True, **effort)
+    options: dict[str, Any] = {"beta": [0.03], "max_steps": 200} if run.mode == "quick" else {}
+    forecaster = Forecaster(TARGET, HORIZON, LEVEL, run.seed, device=run.device, progress=True, **options)
     training = frame.iloc[: sweeps.training_rows(len(frame))]
     forecaster.fit(training)
     return {

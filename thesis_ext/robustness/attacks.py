@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext.robustness import toolbox
-from thesis_ext.robustness.defence import Attempt, Defence, Function, margins, rivals
+from thesis_ext.robustness.defence import Attempt, Defence, Function, margins, wrong_classes
 from thesis_ext.robustness.latent import LatentSearch, find_projection
 
 #: The attacks' names, and how a report shows them.
@@ -38,7 +38,7 @@ class NotApplicableError(Exception):
 
 
 @dataclass(frozen=True)
-class Effort:
+class WorkLimits:
     """The arguments of `evaluate` that limit an attack's work."""
 
     steps: int
@@ -47,29 +47,29 @@ class Effort:
     batch_size: int
 
 
-def prepare(name: str, defence: Defence, examples: Tensor, effort: Effort) -> Attack:
+def prepare(name: str, defence: Defence, examples: Tensor, limits: WorkLimits) -> Attack:
     """The attack `name`, ready for batches of the flat `examples`. Raises `NotApplicableError`."""
     if name == "square":
-        return partial(_square, effort.queries)
+        return partial(_square, limits.queries)
     sample = examples[:4]
     if name == "implicit":
         _require_gradient("the defence", defence, sample)
-        return partial(_pgd, defence, effort)
+        return partial(_pgd, defence, limits)
     if math.prod(defence.output_shape) != examples.shape[1]:
         raise NotApplicableError("the layer's output is not of its input's size")
     _require_gradient("the classifier", defence.classify, sample)
     if name == "transfer":
-        return partial(_transfer, effort)
+        return partial(_transfer, limits)
     if name == "bpda":
-        return partial(_pgd, partial(_straight_through, defence), effort)
+        return partial(_pgd, partial(_straight_through, defence), limits)
     projection = find_projection(defence, sample)
     if projection is None:
         raise NotApplicableError("the layer is not a ManifoldProjection, alone or between reshapes")
-    search = LatentSearch(defence, projection, examples, effort.batch_size)
-    return partial(search, steps=effort.steps, restarts=effort.restarts)
+    search = LatentSearch(defence, projection, examples, limits.batch_size)
+    return partial(search, steps=limits.steps, restarts=limits.restarts)
 
 
-def _pgd(scores_of: Function, effort: Effort, attempt: Attempt) -> None:
+def _pgd(scores_of: Function, limits: WorkLimits, attempt: Attempt) -> None:
     """`scores_of` has the defence's values, and the gradient to follow."""
 
     def objective(targets: Tensor | None, rows: Tensor, inputs: Tensor) -> Tensor:
@@ -77,8 +77,8 @@ def _pgd(scores_of: Function, effort: Effort, attempt: Attempt) -> None:
         attempt.record(rows, inputs, scores)
         return margins(scores, attempt.labels[rows], None if targets is None else targets[rows])
 
-    for targets in _aims(attempt.defence, attempt, effort.restarts):
-        toolbox.auto_pgd(partial(objective, targets), attempt.ball, attempt.fooled, effort.steps)
+    for targets in _restart_targets(attempt.defence, attempt, limits.restarts):
+        toolbox.auto_pgd(partial(objective, targets), attempt.ball, attempt.fooled, limits.steps)
 
 
 def _straight_through(defence: Defence, x: Tensor) -> Tensor:
@@ -88,16 +88,16 @@ def _straight_through(defence: Defence, x: Tensor) -> Tensor:
     return defence.classify(purified + (x - x.detach()))
 
 
-def _transfer(effort: Effort, attempt: Attempt) -> None:
+def _transfer(limits: WorkLimits, attempt: Attempt) -> None:
     """The search sees only the bare classifier, and the defence only each restart's result."""
 
     def objective(targets: Tensor | None, rows: Tensor, inputs: Tensor) -> Tensor:
         scores = attempt.defence.classify(inputs)
         return margins(scores, attempt.labels[rows], None if targets is None else targets[rows])
 
-    for targets in _aims(attempt.defence.classify, attempt, effort.restarts):
+    for targets in _restart_targets(attempt.defence.classify, attempt, limits.restarts):
         if len(rows := attempt.remaining()):
-            inputs = toolbox.auto_pgd(partial(objective, targets), attempt.ball, attempt.fooled, effort.steps)[rows]
+            inputs = toolbox.auto_pgd(partial(objective, targets), attempt.ball, attempt.fooled, limits.steps)[rows]
             attempt.record(rows, inputs, attempt.defence(inputs))
 
 
@@ -110,9 +110,9 @@ def _square(queries: int, attempt: Attempt) -> None:
     toolbox.square(objective, attempt.ball, attempt.fooled, attempt.defence.input_shape, queries)
 
 
-def _aims(scores_of: Function, attempt: Attempt, restarts: int) -> list[Tensor | None]:
+def _restart_targets(scores_of: Function, attempt: Attempt, restarts: int) -> list[Tensor | None]:
     """The first run aims at any wrong class, and later ones at each in turn, from the second likeliest on."""
-    order = rivals(scores_of(attempt.ball.centres), attempt.labels)
+    order = wrong_classes(scores_of(attempt.ball.centres), attempt.labels)
     return [None, *(order[:, restart % order.shape[1]] for restart in range(1, restarts))]
 
 

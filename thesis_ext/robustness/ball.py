@@ -28,14 +28,14 @@ class Ball:
             offsets = offsets / offsets.norm(dim=1, keepdim=True).clamp(min=1)
         return (self.centres + self.epsilon * offsets).clamp(self.low, self.high)
 
-    def room(self) -> tuple[Tensor, Tensor]:
+    def offset_limits(self) -> tuple[Tensor, Tensor]:
         """The least and greatest offset of each cell, in units of epsilon."""
         below, above = ((limit - self.centres) / self.epsilon for limit in (self.low, self.high))
         return below.clamp(min=-1), above.clamp(max=1)
 
     def farthest(self, directions: Tensor) -> Tensor:
         """The offsets that go as far as the ball allows along `directions`: they maximise the inner product."""
-        below, above = self.room()
+        below, above = self.offset_limits()
         if self.norm == math.inf:
             return directions.sign().clamp(below, above)
         # Cells that meet the range stay there, and leave the rest of the budget to the others.

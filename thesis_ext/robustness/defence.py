@@ -19,7 +19,7 @@ class Defence:
 
     def __init__(self, layer: Function, classifier: Function, sample: Tensor) -> None:
         """`sample` holds a few examples, which show the shapes and whether the classifier gives probabilities."""
-        self.layer, self.classifier = _frozen(layer), _frozen(classifier)
+        self.layer, self.classifier = _eval_copy(layer), _eval_copy(classifier)
         self.input_shape = sample.shape[1:]
         with torch.no_grad():
             purified = _checked_output("layer", self.layer(sample.clone()), len(sample))
@@ -78,16 +78,16 @@ def is_correct(scores: Tensor, labels: Tensor) -> Tensor:
 def margins(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
     """The label's lead over the target class, or over the best other class: what every attack tries to lower."""
     if targets is None:
-        targets = rivals(scores, labels)[:, 0]
+        targets = wrong_classes(scores, labels)[:, 0]
     return (scores.gather(1, labels[:, None]) - scores.gather(1, targets[:, None]))[:, 0]
 
 
-def rivals(scores: Tensor, labels: Tensor) -> Tensor:
+def wrong_classes(scores: Tensor, labels: Tensor) -> Tensor:
     """The wrong classes of each row, highest score first: (rows, classes − 1)."""
     return scores.detach().nan_to_num().scatter(1, labels[:, None], -math.inf).argsort(1, descending=True)[:, :-1]
 
 
-def _frozen(function: Function) -> Function:
+def _eval_copy(function: Function) -> Function:
     if not callable(function):
         raise TypeError(f"expected a module or a function, such as a model's layer_, got {type(function).__name__}")
     if not isinstance(function, nn.Module):

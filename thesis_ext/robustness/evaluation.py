@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thesis_ext._checks import non_negative, whole_number
+from thesis_ext._checks import fraction, non_negative, whole_number
 from thesis_ext._progress import progress_bar
 from thesis_ext._seeding import fork_global_generators, seed_global_generators
-from thesis_ext.robustness.attacks import ATTACKS, Effort, NotApplicableError, prepare
+from thesis_ext.projection.options import flat_bounds
+from thesis_ext.robustness.attacks import ATTACKS, NotApplicableError, WorkLimits, prepare
 from thesis_ext.robustness.ball import Ball
 from thesis_ext.robustness.defence import Attempt, Defence, Function, is_correct
 from thesis_ext.robustness.report import Evaluation
@@ -43,10 +44,16 @@ def evaluate(
     in `skipped`, and any other failure of an attack is raised. Raises `ValueError` for bad arguments, for a defence
     that is random or whose gradient is NaN, and if no attack applies.
 
+    Each attack lowers the margin between the label's score and a wrong class's, and a NaN score counts as a mistake.
+    "transfer", "bpda" and "latent" need a differentiable classifier, and a layer whose output is the size of its input.
+    "latent" also needs a `ManifoldProjection`, alone or between reshapes. "implicit" needs a differentiable defence,
+    and uses a projection's true gradient even if it has `gradient="identity"`. A function is not differentiable if it
+    detaches its input, goes through NumPy, or uses an operation with no derivative.
+
     Args:
         layer: A `ManifoldProjection`, or any other deterministic module or function of a batch.
         classifier: Maps the layer's output to (batch, classes) logits or probabilities.
-        x: (examples, ...) in float32 or float64, on the models' device.
+        x: (examples, ...) in float32 or float64, with no missing cells, on the models' device.
         y: (examples,) class numbers.
         epsilon: The largest change to an example, in x's units.
         norm: "inf" or 2.
@@ -57,27 +64,27 @@ def evaluate(
         queries: Proposals of the black-box attack for each example.
         batch_size: Examples attacked at once.
         level: The confidence level of the intervals.
-        seed: Seeds the attacks. The global generators of NumPy, torch and Python are used, and then restored.
+        seed: The same seed and `batch_size` give the same report. The global generators of NumPy, torch and Python
+            are used and then restored, so another thread that draws from them meanwhile changes the result.
         progress: Whether to draw a progress bar, in a terminal or notebook.
     """
     names, seed = _checked_names(attacks), whole_number("seed", seed, 0, 2**32 - 1)
-    limits = {"steps": steps, "restarts": restarts, "queries": queries, "batch_size": batch_size}
-    effort = Effort(**{name: whole_number(name, value, 1, 10**7) for name, value in limits.items()})
-    if not 0 < level < 1:
-        raise ValueError(f"expected level to lie between 0 and 1, such as 0.95, got {level!r}")
+    counts = {"steps": steps, "restarts": restarts, "queries": queries, "batch_size": batch_size}
+    limits = WorkLimits(**{name: whole_number(name, value, 1, 10**7) for name, value in counts.items()})
+    level = fraction("level", level)
     with torch.inference_mode(False), torch.no_grad(), fork_global_generators():
         x, y = _checked_examples(x, y)
         ball = _checked_ball(x, epsilon, norm, value_range)
         defence = Defence(layer, classifier, x[:4])
         if y.min() < 0 or y.max() >= defence.classes:
             raise ValueError(f"expected labels from 0 to {defence.classes - 1}, got {y.min()} to {y.max()}")
-        correct = _correct(defence, ball.centres, y, effort.batch_size)
+        correct = _correct(defence, ball.centres, y, limits.batch_size)
         survived, skipped, adversarial = {}, {}, ball.centres.clone()
         with progress_bar("Attacking", len(names) * int(correct.sum()), progress) as advance:
             for name in names:
                 advance(0, ATTACKS[name])
                 try:
-                    inputs = _attack(name, defence, ball, y, correct, effort, seed, advance)
+                    inputs = _attack(name, defence, ball, y, correct, limits, seed, advance)
                 except NotApplicableError as error:
                     skipped[name] = str(error)
                     advance(int(correct.sum()))
@@ -85,8 +92,8 @@ def evaluate(
                 except Exception as error:
                     error.add_note(f"The attack {name!r} failed. A worst case without it could be too high.")
                     raise
-                # An attack's word is not taken for it: its inputs go through the defence once more.
-                survived[name] = correct & _correct(defence, inputs, y, effort.batch_size)
+                # Success is verified apart from the attack: its inputs go through the defence once more.
+                survived[name] = correct & _correct(defence, inputs, y, limits.batch_size)
                 adversarial = inputs.where((correct & ~survived[name])[:, None], adversarial)
     if not survived:
         raise ValueError("no attack could run: " + "; ".join(f"{name}: {why}" for name, why in skipped.items()))
@@ -99,15 +106,15 @@ def _attack(
     ball: Ball,
     y: Tensor,
     correct: Tensor,
-    effort: Effort,
+    limits: WorkLimits,
     seed: int,
     advance: Callable[..., None],
 ) -> Tensor:
     """One attack's input for each example. Its draws do not depend on which other attacks run."""
     inputs = ball.centres.clone()
     seed_global_generators(seed, seed, seed)
-    attack = prepare(name, defence, ball.centres, effort)
-    for rows in correct.nonzero()[:, 0].split(effort.batch_size):
+    attack = prepare(name, defence, ball.centres, limits)
+    for rows in correct.nonzero()[:, 0].split(limits.batch_size):
         if len(rows) and ball.epsilon > 0:
             attempt = Attempt(defence, ball[rows], y[rows])
             attack(attempt)
@@ -142,18 +149,16 @@ def _checked_ball(x: Tensor, epsilon: float, norm: float | str, value_range: tup
     if str(norm).lower() not in _NORMS:
         raise ValueError(f"expected norm to be 'inf' or 2, got {norm!r}")
     try:
-        low, high = (
-            torch.as_tensor(open_end if limit is None else limit, dtype=x.dtype, device=x.device).expand_as(x[:1])
-            for limit, open_end in zip(value_range or (None, None), (-math.inf, math.inf), strict=True)
-        )
-    except (TypeError, ValueError, RuntimeError) as error:
+        low, high = map(x.new_tensor, flat_bounds((None, None) if value_range is None else value_range, x[:1].shape))
+    except ValueError as error:
         raise ValueError(
-            f"expected value_range as (low, high), numbers or of shape {tuple(x.shape[1:])}, got {value_range!r}"
+            f"expected value_range as (low, high) with low <= high, numbers or of shape {tuple(x.shape[1:])}, "
+            f"got {value_range!r}"
         ) from error
-    if not ((low <= x) & (x <= high)).all():
+    if not ((low <= x.flatten(1)) & (x.flatten(1) <= high)).all():
         raise ValueError(
             f"x runs from {x.min():.6g} to {x.max():.6g}, outside value_range={value_range!r}; give the range of valid "
             "inputs, or None for no limit"
         )
     epsilon = non_negative("epsilon", epsilon)
-    return Ball(x.flatten(1), epsilon, _NORMS[str(norm).lower()], low.flatten(), high.flatten())
+    return Ball(x.flatten(1), epsilon, _NORMS[str(norm).lower()], low, high)

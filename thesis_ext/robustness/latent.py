@@ -1,7 +1,7 @@
 """A search in latent space, for a misclassified point of the manifold that some allowed input projects to.
 
 The projection jumps between distant parts of the manifold, and no gradient sees a jump coming. So the search keeps a
-misclassified point f(t) of its own, starting from the nearest one known, and alternates two moves. It slides t to bring
+misclassified point f(t) of its own, starting from the nearest one known, and alternates two moves. Adam on t brings
 f(t) nearer to the input while it stays misclassified. Then it asks the real layer for the input's projection r, and
 moves the input along f(t) − r, the direction in which f(t) gains on r fastest. Only the real layer's answers count.
 """
@@ -19,10 +19,10 @@ from thesis_ext.robustness.ball import unit_rows
 from thesis_ext.robustness.defence import Attempt, Defence, margins
 
 _POOL_POINTS, _POOL_CELLS = 4096, 2**25
-_SLIDES = 10  # Steps of t for each move of the input.
+_LATENT_STEPS = 10  # Steps of t for each move of the input.
 _MOMENTUM = 0.9  # Of the direction in which the input moves.
 _RATE = 0.03  # Adam's rate for t, in standard deviations of the known latents.
-_OVERSHOOT = 0.1  # How far past the decision boundary f(t) is held, as a share of the margins at the start.
+_CONFIDENCE = 0.1  # How far past the decision boundary f(t) is held, as a share of the margins at the start.
 
 
 def find_projection(defence: Defence, rows: Tensor) -> ManifoldProjection | None:
@@ -43,10 +43,8 @@ class LatentSearch:
 
     def __init__(self, defence: Defence, projection: ManifoldProjection, examples: Tensor, batch_size: int) -> None:
         self.defence, self.projection, self.problem = defence, projection, projection.problem().map(EvalView())
-        self.point_shape, self.prior = (
-            _point_shape(projection, examples),
-            examples.new_tensor([projection.settings().prior or 0.0]),
-        )
+        self.point_shape = _point_shape(projection, examples)
+        self.prior = examples.new_tensor([projection.settings().prior or 0.0])
         limits = flat_bounds(projection.bounds or (None, None), projection.latent_shape)
         self.low, self.high = (examples.new_tensor(limit) for limit in limits)
         count = max(256, min(_POOL_POINTS, _POOL_CELLS // examples.shape[1]))
@@ -65,21 +63,21 @@ class LatentSearch:
             distance, nearest = distances.min(1)
             rows = (distance.isfinite() & ~attempt.fooled).nonzero()[:, 0]
             if len(rows):
-                self._pursue(attempt, rows, nearest[rows], steps)
+                self._search_from(attempt, rows, nearest[rows], steps)
             distances.masked_fill_(self.classes == self.classes[nearest, None], math.inf)
 
-    def _pursue(self, attempt: Attempt, rows: Tensor, starts: Tensor, steps: int) -> None:
+    def _search_from(self, attempt: Attempt, rows: Tensor, starts: Tensor, steps: int) -> None:
         ball, labels = attempt.ball[rows], attempt.labels[rows]
         projected = self.defence.purify(ball.centres)
-        goal = _Goal(self, starts, labels, projected)
-        offsets, headings = torch.zeros_like(ball.centres), torch.zeros_like(ball.centres)
+        adversarial = _AdversarialLatents(self, starts, labels, projected)
+        offsets, momentum = torch.zeros_like(ball.centres), torch.zeros_like(ball.centres)
         live = torch.arange(len(rows), device=rows.device)
         for step in range(steps):
             balls = ball[live]
-            points = goal.slide(live, balls.at(offsets[live]), 2 * _RATE * (1 - step / steps))
-            # The projection hops between rivals, and averaging finds an input at which f(t) beats them all.
-            headings[live] = _MOMENTUM * headings[live] + unit_rows(points - projected[live])
-            offsets[live] = offsets[live].lerp(balls.farthest(headings[live]), min(1, 2 / (step + 2) ** 0.8))
+            points = adversarial.descend(live, balls.at(offsets[live]), 2 * _RATE * (1 - step / steps))
+            # The projection jumps between local minima, and momentum finds an input at which f(t) beats them all.
+            momentum[live] = _MOMENTUM * momentum[live] + unit_rows(points - projected[live])
+            offsets[live] = offsets[live].lerp(balls.farthest(momentum[live]), min(1, 2 / (step + 2) ** 0.8))
             inputs = balls.at(offsets[live])
             projected[live] = self.defence.purify(inputs)
             attempt.record(rows[live], inputs, self.defence.classify(projected[live]))
@@ -97,8 +95,8 @@ class LatentSearch:
 
     def _known_latents(self, examples: Tensor, count: int, batch_size: int) -> Tensor:
         if self.projection.anchors is not None and len(self.projection.anchors) >= 256:
-            return _some(self.projection.anchors.flatten(1), count).to(examples)
-        blocks = _some(examples, count // 2).split(batch_size)
+            return _subsample(self.projection.anchors.flatten(1), count).to(examples)
+        blocks = _subsample(examples, count // 2).split(batch_size)
         found = torch.cat(
             [self.projection.solve(block.view(-1, *self.point_shape)).latents.flatten(1) for block in blocks]
         )
@@ -109,8 +107,8 @@ class LatentSearch:
         return torch.cat([found, drawn.to(found)])
 
 
-class _Goal:
-    """The misclassified point f(t) of each row, held past the decision boundary by a penalty that tunes itself."""
+class _AdversarialLatents:
+    """The misclassified point f(t) of each row, held past the decision boundary by an adaptive hinge penalty."""
 
     def __init__(self, search: LatentSearch, starts: Tensor, labels: Tensor, projected: Tensor) -> None:
         self.search, self.labels = search, labels
@@ -121,16 +119,16 @@ class _Goal:
         self.shifts = torch.zeros_like(self.origins).requires_grad_()
         self.optimiser = torch.optim.Adam([self.shifts], betas=(0.8, 0.99), eps=1e-30)
 
-    def slide(self, rows: Tensor, inputs: Tensor, rate: float) -> Tensor:
+    def descend(self, rows: Tensor, inputs: Tensor, rate: float) -> Tensor:
         """Move the points of `rows` towards `inputs`, and return them."""
         search = self.search
         self.optimiser.param_groups[0]["lr"] = rate
-        for _ in range(_SLIDES):
+        for _ in range(_LATENT_STEPS):
             with torch.enable_grad():
                 latents = (self.origins[rows] + search.scale * self.shifts[rows]).clamp(search.low, search.high)
                 points = search.decode(latents)
-                lead = margins(search.defence.classify(points), self.labels[rows], self.targets[rows])
-                shortfall = (lead + _OVERSHOOT * self.gaps[rows]).relu()
+                margin = margins(search.defence.classify(points), self.labels[rows], self.targets[rows])
+                shortfall = (margin + _CONFIDENCE * self.gaps[rows]).relu()
                 objective = search.objective(latents, points, inputs)
                 (gradient,) = torch.autograd.grad((objective + self.penalties[rows] * shortfall).sum(), self.shifts)
             self.shifts.grad = gradient.nan_to_num(0.0, 0.0, 0.0)
@@ -143,5 +141,5 @@ def _point_shape(projection: ManifoldProjection, like: Tensor) -> torch.Size:
     return EvalView()(projection.decoder)(like.new_zeros(1, *projection.latent_shape)).shape[1:]
 
 
-def _some(rows: Tensor, count: int) -> Tensor:
+def _subsample(rows: Tensor, count: int) -> Tensor:
     return rows[torch.randperm(len(rows))[:count].to(rows.device)]

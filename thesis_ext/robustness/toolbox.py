@@ -2,6 +2,7 @@
 
 ART's attacks serve as optimisers over offsets in units of epsilon. Its own `PyTorchClassifier` would move the model,
 fill its `.grad`, and run the layer two to four times for each new input; the estimators here run it once.
+They set private attributes of ART's estimators, which is why the package requires a 1.20 release.
 """
 
 import math
@@ -38,7 +39,7 @@ def auto_pgd(objective: Objective, ball: Ball, done: Tensor, steps: int) -> Tens
     attack = AutoProjectedGradientDescent(descent, ball.norm, batch_size=len(done), **options)
     start = np.zeros(ball.centres.shape, np.float32)
     attack.generate(start, descent.predict(start).clip(min=0))
-    if stuck := int((descent.met_nan & ~descent.steered & ~done).sum()):
+    if stuck := int((descent.had_nan & ~descent.had_direction & ~done).sum()):
         raise ValueError(
             f"the scores' gradient is NaN around {stuck:,} of the examples, so they could not be attacked; "
             "torch.autograd.detect_anomaly() finds the operation at fault"
@@ -73,14 +74,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 class _Descent(_Estimator, LossGradientsMixin, ClassifierMixin):  # type: ignore[misc]
     def __init__(self, objective: Objective, ball: Ball, done: Tensor) -> None:
-        below, above = (limit.float().numpy(force=True) for limit in ball.room())
+        below, above = (limit.float().numpy(force=True) for limit in ball.offset_limits())
         limits = below, above.clip(min=1e-6)  # ART refuses a cell that cannot move.
         super().__init__(objective, ball, done, ball.centres.shape[1:], clip_values=limits)
         self.nb_classes = 2
         self.gradients = torch.zeros_like(ball.centres)
         self.best_values, self.best_inputs = self.values.clone(), ball.centres.clone()
         # Whether each row has had a NaN in the gradient of a finite value, and whether it has had a direction.
-        self.met_nan, self.steered = torch.zeros_like(done), torch.zeros_like(done)
+        self.had_nan, self.had_direction = torch.zeros_like(done), torch.zeros_like(done)
 
     def predict(self, x: Array, **options: Any) -> Array:
         """Always the first class, so that ART keeps every row in its place."""
@@ -105,8 +106,8 @@ class _Descent(_Estimator, LossGradientsMixin, ClassifierMixin):  # type: ignore
             values = self.objective(rows, inputs)
             (gradients,) = torch.autograd.grad(values.sum(), inputs)
         self.gradients[rows] = unit_rows(gradients)
-        self.met_nan[rows] |= gradients.isnan().any(1) & values.isfinite()
-        self.steered[rows] |= (self.gradients[rows] != 0).any(1)
+        self.had_nan[rows] |= gradients.isnan().any(1) & values.isfinite()
+        self.had_direction[rows] |= (self.gradients[rows] != 0).any(1)
         self.offsets[rows], self.values[rows] = offsets[rows], values.detach()
         better = self.values[rows] < self.best_values[rows]
         self.best_values[rows[better]], self.best_inputs[rows[better]] = (

@@ -3,10 +3,12 @@ import json
 import joblib
 import numpy as np
 import pytest
+from sklearn.linear_model import RidgeClassifier
 
+from thesis_ext.bounds import measure_estimator
 from thesis_ext.experiments import bounds
 from thesis_ext.experiments.harness import Run, run_experiment
-from thesis_ext.io.mnist import Mnist
+from thesis_ext.io.mnist import Mnist, load_mnist
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +39,9 @@ def test_the_driver_writes_everything_and_resumes(tmp_path, monkeypatch):
 
 
 def test_four_versus_nine_beats_the_published_bound(data_dir):
-    mnist = bounds.load_mnist(data_dir)
+    mnist = load_mnist(data_dir)
     chosen = np.isin(mnist.train_labels, (4, 9))
     data = bounds.edge_features(mnist.train_images[chosen]), mnist.train_labels[chosen]
-    losses = bounds.bounds.measure_estimator(bounds.RidgeClassifier(), *data, 4000, runs=200, rng=0)
+    losses = measure_estimator(RidgeClassifier(), *data, 4000, runs=200, rng=0)
     assert losses.test.mean() <= 0.04
     assert losses.wasserstein().upper < bounds.PUBLISHED_FCMI[4000]
