@@ -5,6 +5,7 @@ import itertools
 import random
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -36,6 +37,26 @@ def test_models_and_generators_are_left_alone_and_the_seed_decides(flat):
         again = evaluate(flat.layer, flat.classifier, flat.x.clone(), flat.y.clone(), 0.7, norm="L2", **BRIEF)
     assert torch.equal(report.adversarial, again.adversarial)
     assert str(report).splitlines()[1].split()[:3] == ["worst", "case", f"{report.robust.double().mean():.3f}"]
+
+
+def test_a_frozen_layer_meets_every_attack_and_its_true_gradient(flat):
+    options = BRIEF | {"attacks": ["implicit", "latent"]}
+    frozen = tx.ManifoldProjection(flat.layer.decoder, gradient="identity").freeze()
+    found, plain = (evaluate(layer, flat.classifier, flat.x, flat.y, 0.2, **options) for layer in (frozen, flat.layer))
+    assert found.attacks == plain.attacks and not found.skipped
+
+
+def test_a_warning_that_comes_at_every_step_is_shown_once(flat):
+    calls = itertools.count()
+
+    def layer(x):
+        warnings.warn(f"call {next(calls)}", RuntimeWarning, stacklevel=1)
+        return x
+
+    with pytest.warns(RuntimeWarning) as caught:
+        evaluate(layer, flat.classifier, flat.x, flat.y, 0.2, attacks="implicit", **BRIEF)
+    assert [str(each.message) for each in caught if each.category is RuntimeWarning] == ["call 0"]
+    assert next(calls) > 4
 
 
 def test_probabilities_arrays_and_reshapes_change_nothing(flat):

@@ -1,7 +1,9 @@
 """The one call that runs every attack."""
 
 import math
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -46,9 +48,9 @@ def evaluate(
 
     Each attack lowers the margin between the label's score and a wrong class's, and a NaN score counts as a mistake.
     "transfer", "bpda" and "latent" need a differentiable classifier, and a layer whose output is the size of its input.
-    "latent" also needs a `ManifoldProjection`, alone or between reshapes. "implicit" needs a differentiable defence,
-    and uses a projection's true gradient even if it has `gradient="identity"`. A function is not differentiable if it
-    detaches its input, goes through NumPy, or uses an operation with no derivative.
+    "latent" also needs a `ManifoldProjection`, frozen or not, alone or between reshapes. "implicit" needs a
+    differentiable defence, and uses a projection's true gradient even if it has `gradient="identity"`. A function is
+    not differentiable if it detaches its input, goes through NumPy, or uses an operation with no derivative.
 
     Args:
         layer: A `ManifoldProjection`, or any other deterministic module or function of a batch.
@@ -72,7 +74,7 @@ def evaluate(
     counts = {"steps": steps, "restarts": restarts, "queries": queries, "batch_size": batch_size}
     limits = WorkLimits(**{name: whole_number(name, value, 1, 10**7) for name, value in counts.items()})
     level = fraction("level", level)
-    with torch.inference_mode(False), torch.no_grad(), fork_global_generators():
+    with torch.inference_mode(False), torch.no_grad(), fork_global_generators(), _each_warning_once():
         x, y = _checked_examples(x, y)
         ball = _checked_ball(x, epsilon, norm, value_range)
         defence = Defence(layer, classifier, x[:4])
@@ -121,6 +123,21 @@ def _attack(
             inputs[rows] = attempt.inputs
         advance(len(rows), ATTACKS[name])
     return inputs
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Show the first warning from each line. Python would show one at every step, if its text holds a count."""
+    shown, show = set(), warnings.showwarning
+
+    def show_first(message: Warning | str, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        if (category, filename, lineno) not in shown:
+            shown.add((category, filename, lineno))
+            show(message, category, filename, lineno, *rest)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_first  # type: ignore[assignment]
+        yield
 
 
 def _correct(defence: Defence, inputs: Tensor, y: Tensor, batch_size: int) -> Tensor:
