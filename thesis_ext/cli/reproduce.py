@@ -29,19 +29,21 @@ class Experiment(StrEnum):
 def reproduce(
     name: Annotated[Experiment, typer.Argument(case_sensitive=False, help="The experiment to run.")],
     data: Annotated[
-        Path | None, typer.Option(help="Where the experiment's data lie. Without it, MNIST is downloaded.")
+        Path | None, typer.Option(help="The folder of the experiment's data. Without it, MNIST is downloaded.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="The output folder.", show_default="results/NAME")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random draw.")] = 0,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N. The bounds always use the CPU.")] = "cpu",
     quick: Annotated[bool, typer.Option("--quick", help="A short run, with rougher figures.")] = False,
     thesis: Annotated[bool, typer.Option("--thesis", help="The full schedules, which take much longer.")] = False,
 ) -> None:
     """Run an experiment of the thesis, and write its plots, JSON and a table of our figures beside the thesis's.
 
     Give the same command again to resume a stopped run from the stages it finished.
+
+    In results.json, NaN is null and infinity is "inf".
     """
     if quick and thesis:
         raise ValueError("--quick and --thesis exclude each other; give one of them")

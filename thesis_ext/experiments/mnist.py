@@ -56,6 +56,8 @@ QUICK = Schedule(
     restarts=2,
     queries=50,
 )
+# Table 3.1's epochs, batch sizes and rates: several petaFLOP of work. The initialisation is this package's, and the
+# rates of the surface and the autoencoders are the peaks of one cycle.
 THESIS = Schedule(
     classifier=DEFAULT.classifier,
     surface=Training(15, 1000, 1e-3),

@@ -53,7 +53,10 @@ def make_autoencoder(depth: int, seed: int = 0) -> nn.Sequential:
 
 
 def matching_epochs(surface_epochs: int, depth: int) -> int:
-    """The epochs in which an autoencoder does a quarter more multiplications than the surface's training."""
+    """The epochs in which an autoencoder does a quarter more multiplications than the surface's training.
+
+    Unlike a time limit, a count of multiplications keeps a run repeatable.
+    """
     model = make_autoencoder(depth)
     whole, decoder = (sum(weight.numel() for weight in part.parameters()) for part in (model, model[1]))
     return math.ceil(_BASELINE_SURPLUS * surface_epochs * _SURFACE_PASSES * decoder / (3 * whole))
