@@ -34,7 +34,7 @@ class World:
         return cls(dist.get_rank(), dist.get_world_size())
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """Whether this is the process that prints and writes files."""
         return self.rank == 0
 
@@ -101,9 +101,9 @@ class World:
             turn = items[first : first + self.size]
             results: list[Any] = [None] * self.size
             dist.gather_object(
-                function(turn[self.rank]) if self.rank < len(turn) else None, results if self.leads else None
+                function(turn[self.rank]) if self.rank < len(turn) else None, results if self.is_rank_zero else None
             )
-            if self.leads:
+            if self.is_rank_zero:
                 yield from results[: len(turn)]
 
 

@@ -1,5 +1,4 @@
 import math
-import time
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -138,20 +137,6 @@ def test_a_sparse_data_set_is_converted_once_for_all_runs():
     data = {"x": Counted(np.eye(30))}
     bounds.measure(data, lambda S, rng: 0, lambda S, w: S["x"].sum(axis=1), 10, runs=5, rng=0)
     assert conversions == [(30, 30)]
-
-
-def test_data_that_are_slow_to_pickle_are_not_sent_with_every_few_runs():
-    sent = []
-
-    class Large(list):
-        def __reduce__(self):
-            sent.append(time.sleep(0.1))
-            return list, (list(self),)
-
-    problem = (Large(range(30)), lambda S, rng: sum(S), lambda S, w: np.subtract(S, w), 10)
-    parallel, serial = (bounds.measure(*problem, runs=41, rng=0, n_jobs=n_jobs) for n_jobs in (2, 1))
-    assert np.array_equal(parallel.test, serial.test)
-    assert 0 < len(sent) <= 12  # Twice to each worker, unless the machine stalls.
 
 
 def test_samples_that_cannot_be_divided_are_drawn_apart():

@@ -72,7 +72,7 @@ def forecast(
     folder = outputs.Folder(out, trains=model is None, sweeps=beta_sweep)
     folder.check(file, model)
     with torchrun_world(device) as world:
-        tell: Say = say if world.leads else lambda line: None
+        tell: Say = say if world.is_rank_zero else lambda line: None
         if model is None:
             assert target is not None and horizon is not None
             options: dict[str, Any] = {"beta": SWEEP_BETAS if beta_sweep else beta, "device": device, "progress": True}
@@ -98,7 +98,7 @@ def forecast(
             tell("\nBacktesting on the rows that are newer than the model ...")
             scores = _scores(lambda: forecaster.evaluate(frame), tell)
         ahead = forecaster.predict(frame)
-    if world.leads:
+    if world.is_rank_zero:
         folder.write(forecaster, frame, ahead, scores, report.as_dict())
         _print_forecast(forecaster, frame, ahead)
         say(f"\nWrote {', '.join(folder.names)} to {out}")

@@ -76,13 +76,13 @@ def fit(
         model.set_params(scale=scale.value, false_alarm_rate=false_alarm_rate, random_state=seed)
         model.set_params(device=str(usable_device(device)), distributed=world.size > 1)
         source = read_source(data, reading)
-        if world.leads:
+        if world.is_rank_zero:
             say(source.description)
         start = time.perf_counter()
         if source.table:  # The reader has settled these, and the model must remember them.
             model.set_params(missing=source.table.report.markers, keep="all", numeric=source.table.report.columns)
         model.fit(source.rows)
-    if world.leads:
+    if world.is_rank_zero:
         model.save(out)
         say(f"{_describe(model, time.perf_counter() - start)}\nWrote {out}")
 
@@ -141,11 +141,11 @@ def project(
         source = read_source(data, reading, surface)
         if source.table:  # As `--missing` and `--keep` have amended them.
             surface.markers_ = source.table.report.markers
-        if world.leads:
+        if world.is_rank_zero:
             say(source.description)
         start = time.perf_counter()
         noted = write_answers(surface, source, write.value, out, world)
-    if not world.leads:
+    if not world.is_rank_zero:
         return
     what = f"{write.value} rows" if write is Answer.IMPUTED else write.value
     say(f"Wrote the {what} to {out}: {len(source.rows):,} rows in {time.perf_counter() - start:.1f} s")

@@ -308,7 +308,9 @@ class Forecaster:
         arrays = history.index.to_numpy("M8[us]"), history.series, history.table.to_numpy()
         world.require_same("frame", [list(history.table.columns), history.names, *arrays])
         betas = None if self.beta is None else np.ravel(self.beta).tolist()
-        training = Training(betas, self.max_steps, self.random_state, self.device, world, self.progress and world.leads)
+        training = Training(
+            betas, self.max_steps, self.random_state, self.device, world, self.progress and world.is_rank_zero
+        )
         # The ridge search makes many small calls to NumPy's and SciPy's BLAS, whose threads only hinder each other.
         with threadpool_limits(1, "blas"):
             model, report = fit_model(history, self.horizon, future, self.level, training)

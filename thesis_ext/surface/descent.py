@@ -66,7 +66,7 @@ def descend(groups: list[dict[str, Any]], losses: Iterable[Tensor], steps: int, 
     parameters = [parameter for group in groups for parameter in group["params"]]
     running = 0.0
     optimizer.zero_grad()
-    with progress_bar("Fitting the surface", steps, progress and world.leads) as advance:
+    with progress_bar("Fitting the surface", steps, progress and world.is_rank_zero) as advance:
         for step, loss in enumerate(losses):
             if not math.isfinite(value := loss.item()):
                 raise ValueError("training diverged: the loss is not finite; lower learning_rate, or scale the data")

@@ -119,7 +119,7 @@ def write_answers(model: SurfaceModel, source: Source, answer: Answer, out: Path
     method = _method(model, answer, as_table)
     parts = blocks(len(rows), max(_NARROWEST_BLOCK, math.prod(rows.shape[1:])), at_least=world.size)
     results = world.map(lambda part: method(rows.iloc[part] if isinstance(rows, pd.DataFrame) else rows[part]), parts)
-    if not world.leads:
+    if not world.is_rank_zero:
         return sum(1 for _ in results)
     noted = 0
 
