@@ -18,11 +18,13 @@ struct CellLoss {
   V value, slope;  // `slope` is the derivative.
 };
 
-// Half the Poisson deviance. Written in the ratio alone, its rounding errors cancel near a perfect fit.
+// Half the Poisson deviance; see `_Deviance` in losses.py.
 template <class V>
-TX_INLINE CellLoss<V> deviance(V mean, V count) {
-  const V ratio = count / mean, value = count * Math<V>::log(ratio) - mean * (ratio - 1.0f);
-  return {lesser(mean, count) > V{} ? value : Math<V>::splat(NAN), 1.0f - ratio};
+TX_INLINE CellLoss<V> deviance(V mean, V count, float shift) {
+  using M = Math<V>;
+  const V rate = greater(mean, V{}) + shift, ratio = (count + shift) / rate;
+  const V value = (count + shift) * M::log(ratio) - rate * (ratio - 1.0f) + greater(-mean, V{});
+  return {count + shift > V{} ? value : M::splat(NAN), mean < V{} ? M::splat(-1.0f) : 1.0f - ratio};
 }
 
 template <LossKind kKind, class V>
@@ -36,11 +38,11 @@ TX_INLINE CellLoss<V> cell_loss(V prediction, V target, [[maybe_unused]] float p
   } else if constexpr (kKind == LossKind::kL1) {
     return {magnitude(residual), residual > V{} ? M::splat(1.0f) : residual < V{} ? M::splat(-1.0f) : V{}};
   } else if constexpr (kKind == LossKind::kBce) {
-    const CellLoss<V> ones = deviance(prediction + kAboveZero, target + kAboveZero);
-    const CellLoss<V> zeros = deviance(1.0f - prediction + kBelowOne, 1.0f - target + kBelowOne);
+    const CellLoss<V> ones = deviance(prediction, target, kAboveZero);
+    const CellLoss<V> zeros = deviance(1.0f - prediction, 1.0f - target, kBelowOne);
     return {ones.value + zeros.value, ones.slope - zeros.slope};
   } else if constexpr (kKind == LossKind::kPoisson) {
-    return deviance(prediction + kAboveZero, target + kAboveZero);
+    return deviance(prediction, target, kAboveZero);
   } else {
     static_assert(kKind == LossKind::kHuber, "each loss needs a branch in `cell_loss`");
     const V clamped = clamp(residual, M::splat(-parameter), M::splat(parameter));

@@ -31,6 +31,7 @@ __device__ __forceinline__ float choose_strengths(const WarpTeam& team, const De
   const float signal = excess / float(observed);
   float noise = prior.noise_share * (signal > 0 && is_finite(signal) ? signal : 0.0f);
   if (observed > dim) noise = lesser(prior.slack * misfit / float(observed - dim), noise);
+  if (prior.dispersion > 0) noise = prior.dispersion;
   team.each(dim, [&](int i) {
     prior.chosen[row * dim + i] = exp2f(rintf(log2f(noise / (prior.spread[i] * prior.spread[i]))));
   });

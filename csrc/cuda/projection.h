@@ -34,6 +34,7 @@ struct DefaultPrior {
   const float* spread;   // [dim]
   const float* samples;  // [sample_count, dim]: typical latents.
   int sample_count;
+  float dispersion;  // 0 if the noise must be estimated.
   float noise_share, far, slack;
 };
 

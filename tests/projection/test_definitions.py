@@ -53,11 +53,12 @@ def arguments():
 
 
 def cells(loss):
-    """Columns of predictions and targets, with the ends of a limited domain among them."""
+    """Columns of predictions and targets, with the ends of a limited domain, and predictions beyond them."""
     if loss.domain is None:
         return arguments(), torch.zeros_like(arguments())
     numbers = torch.tensor([0, 1e-9, 1e-3, 0.3, 0.301, 0.5, 0.999, 1, 7, 1e6, 1.001e6])
-    return torch.cartesian_prod(*2 * [numbers[numbers <= loss.domain[1]]]).split(1, dim=1)
+    targets = numbers[numbers <= loss.domain[1]]
+    return torch.cartesian_prod(torch.cat([targets, torch.tensor([-1e-8, -2, 1.5])]), targets).split(1, dim=1)
 
 
 def with_derivative(function, x):

@@ -190,3 +190,15 @@ def test_a_conditional_module_exports_before_its_first_call(chosen):
     arguments = {"context": (torch.tensor([0, 1, 2, 3, 1]),)}
     program = torch.export.export(frozen, (x,), arguments)
     assert torch.equal(program.module()(x, **arguments), frozen(x, **arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_cast_keeps_a_closure_s_complex_numbers(dtype):
+    decoder, spectrum = mlp(3, 12, 20), torch.fft.rfft(normal(20))
+
+    def blur(points):
+        return torch.fft.irfft(torch.fft.rfft(points) * spectrum)
+
+    points = near(decoder, 4, 3, noise=0)[0]
+    frozen = tx.ManifoldProjection(decoder, operator=blur).freeze().to(dtype)
+    assert_close(frozen(blur(points).to(dtype)), points.to(dtype), atol=1e-3, rtol=0)

@@ -83,6 +83,47 @@ def test_a_sigmoid_that_rounds_to_the_wrong_end_does_not_stop_the_search(path):
 
 
 @losses
+def test_an_operator_may_round_predictions_out_of_the_domain(path, loss):
+    decoder, _, truth = problem(loss)
+    decoder[2].bias[:20], spectrum = -40, torch.fft.rfft(functional.pad(torch.ones(3) / 3, (0, 147)))
+
+    def by_fft(points):
+        return torch.fft.irfft(torch.fft.rfft(points) * spectrum)
+
+    def by_sum(points):
+        return (points + points.roll(1, 1) + points.roll(2, 1)) / 3
+
+    x = by_sum(decoder(truth)).round()
+    assert by_fft(decoder(truth)).min() < -1e-9
+    found, expected = (
+        tx.ManifoldProjection(path(decoder), 3, loss=loss, operator=blur, prior=0.5).solve(x)
+        for blur in (by_fft, by_sum)
+    )
+    assert found.converged.all()
+    assert_close(found.objective, expected.objective, atol=0, rtol=2e-3)
+
+
+def test_a_few_bits_that_can_be_fitted_perfectly_still_get_a_prior(path):
+    decoder = mlp(6, 100).append(nn.Sigmoid()).requires_grad_(False)
+    decoder[0].weight *= 6
+    x, seen = torch.bernoulli(decoder(normal(40, 6))), torch.arange(100) < 9
+    layer = tx.ManifoldProjection(path(decoder), 6, loss="bce", anchors=normal(300, 6, seed=3))
+    default = nll("bce", layer(x, seen), x)[:, ~seen].mean()
+    layer.prior = 0.5
+    assert default < 1.1 * nll("bce", layer(x, seen), x)[:, ~seen].mean()
+
+
+def test_rates_that_are_linear_in_the_latent():
+    matrix, truth = normal(4, 60).abs(), 20 + normal(5, 4, seed=2).abs()
+    x = torch.poisson(truth @ matrix)
+    given, bounded = (
+        tx.ManifoldProjection(lambda t: t @ matrix, 4, loss="poisson", bounds=b) for b in (None, (0, None))
+    )
+    assert_close(given.solve(x, init=torch.ones(4)).latents, bounded.solve(x).latents, atol=0.1, rtol=0)
+    assert_close(bounded.solve(x).latents, truth, atol=6, rtol=0)
+
+
+@losses
 def test_gradients_match_finite_differences(loss):
     decoder, x, _ = problem(loss, rows=3, gain=3)
     layer = tx.ManifoldProjection(decoder.double().requires_grad_(), loss=loss, prior=0.5)

@@ -16,6 +16,8 @@ from thesis_ext._ops.program import Kind
 from thesis_ext.projection.decoder import inspect_problem
 from thesis_ext.projection.fusion import fuse
 from thesis_ext.projection.interpreter import converted, interpret
+from thesis_ext.projection.operators import is_small_matrix
+from thesis_ext.projection.recording import Recorder
 from thesis_ext.projection.snapshot import Snapshot
 
 
@@ -325,12 +327,34 @@ def test_operators_on_large_points(operator):
     check(lambda m, t: m.dense("a", t, 48 * 48).tanh(), operator=operator)
 
 
-@pytest.mark.parametrize("transform", [torch.fft.rfft2, lambda images: torch.fft.fftshift(torch.fft.fft2(images), 1)])
-def test_fourier_coefficients(transform):
-    def measure(points):
-        return torch.view_as_real(transform(points.view(-1, 6, 8))[:, ::2])
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda images: torch.view_as_real(torch.fft.rfft2(images)[:, ::2]) / 8,
+        lambda images: torch.cat([(z := torch.fft.fftshift(torch.fft.fft2(images), 1)).real, z.imag], dim=2),
+        lambda images: torch.fft.ifft2(torch.fft.fft2(images) * torch.fft.fft2(normal(6, 8))).real - images,
+        lambda images: torch.cat([images.sum(1), images.sum(2) / 8], dim=1),
+    ],
+    ids=["some coefficients", "real and imaginary parts", "a blur", "projections"],
+)
+def test_affine_operators_that_the_tracer_cannot_read(measure):
+    check(lambda m, t: m.dense("a", t, 48).tanh(), operator=lambda points: measure(points.view(-1, 6, 8)))
 
-    check(lambda m, t: m.dense("a", t, 48).tanh(), operator=measure)
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda p: torch.div(normal(9), 3 + p.cumsum(1) / 9),
+        lambda p: p.cumsum(1) / (3 + p),
+        lambda p: p.cumsum(1) * p,
+        lambda p: p + p.cumsum(1).div(1, rounding_mode="floor"),
+    ],
+)
+def test_operators_that_only_look_affine_are_not_made_matrices(operator):
+    points = normal(2, 9).tanh()
+    with Recorder() as recorder:
+        predictions = operator(points)
+    assert not is_small_matrix(recorder.calls, points, predictions)
 
 
 def test_an_affine_operator_with_a_large_offset():

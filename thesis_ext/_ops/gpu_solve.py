@@ -69,6 +69,7 @@ class PriorRule(NamedTuple):
     centres: Tensor  # (rows, dim), or one for all rows.
     spread: Tensor  # (dim,)
     samples: Tensor  # (at most 8, dim)
+    dispersion: float  # 0 if the noise must be estimated.
     noise_share: float
     far: float
     slack: float

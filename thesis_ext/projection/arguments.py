@@ -143,8 +143,9 @@ def flatten(
     complete = not sync_free and math.isfinite(targets.sum().item())
     if isinstance(loss := inspection.problem.loss, CellLoss) and loss.domain and not sync_free:
         _check_domain("x", targets, loss)
-        if operator is None:
-            _check_domain("the predictions", inspection.predictions, loss, "; end the decoder with a sigmoid or an exp")
+        if operator is None and init is None:  # Otherwise the probe's predictions tell little about this call's.
+            remedy = "; end the decoder with a sigmoid or an exp, or give bounds for its latents"
+            _check_domain("the predictions", inspection.predictions, loss, rounding=1e-3, remedy=remedy)
     if weight is not None:
         weight = _broadcast("weight", weight, leading, shape, like).reshape(-1, cells)
         weight = weight if sync_free else _checked_weight(weight, targets)  # The kernel then fails a bad row.
@@ -221,16 +222,17 @@ def _broadcast(name: str, tensor: Tensor, leading: tuple[int, ...], shape: tuple
     return whole.reshape(-1, *shape).contiguous()
 
 
-def _check_domain(name: str, values: Tensor, loss: CellLoss, remedy: str = "") -> None:
+def _check_domain(name: str, values: Tensor, loss: CellLoss, rounding: float = 0.0, remedy: str = "") -> None:
     """Infinities are left to fail their own rows."""
     assert loss.domain is not None
     if not values.numel():
         return
     least, most = (bound.item() for bound in values.detach().nan_to_num(0.0, 0.0, 0.0).aminmax())
-    if least < loss.domain[0] or most > loss.domain[1]:
+    slack = rounding * max(-least, most)
+    if (is_low := least < loss.domain[0] - slack) or most > loss.domain[1] + slack:
         raise ValueError(
             f"expected {name} within {list(loss.domain)} under loss={loss.kind.name.lower()!r}, "
-            f"got {least if least < loss.domain[0] else most:.3g}{remedy}"
+            f"got {least if is_low else most:.8g}{remedy}"
         )
 
 

@@ -41,6 +41,10 @@ def underdetermined(batch: Batch, dim: int, measured: bool) -> Tensor | bool:
     return batch.observed().sum(1) < enough
 
 
+def _dispersion(problem: Problem) -> float:
+    return problem.loss.dispersion if isinstance(problem.loss, CellLoss) else 0.0
+
+
 class DefaultPrior(NamedTuple):
     typical: Typical
     predictions: Tensor | None  # For the typical latents, if they are the same for all rows.
@@ -55,7 +59,8 @@ class DefaultPrior(NamedTuple):
         """For the GPU's kernel, which does what the methods below do (csrc/cuda/default_prior.cuh)."""
         latents, _, spread = self.typical
         enough = _enough_cells(batch, len(spread), problem.operator is not None)
-        return PriorRule(enough, self.mean(batch), spread, latents[:_SAMPLE], _NOISE_SHARE, _FAR, _SLACK)
+        samples, known = latents[:_SAMPLE], _dispersion(problem)
+        return PriorRule(enough, self.mean(batch), spread, samples, known, _NOISE_SHARE, _FAR, _SLACK)
 
     def is_underdetermined(self, problem: Problem, batch: Batch, latents: Tensor) -> Tensor:
         """(rows,): where the answer without a prior is under-determined, and shows it."""
@@ -66,10 +71,7 @@ class DefaultPrior(NamedTuple):
     def apply(self, problem: Problem, backend: Backend, batch: Batch, misfit: Tensor) -> tuple[Batch, Tensor]:
         """The batch with the prior, and the most that a fit under it may cost, given the `misfit` without it."""
         count = batch.observed().sum(1)
-        noise = _NOISE_SHARE * self._signal(problem, backend, batch)
-        degrees_of_freedom = count - len(self.typical.spread)
-        if isinstance(problem.loss, CellLoss):  # The cells that the latent cannot absorb show the noise.
-            noise = noise.minimum(_SLACK * misfit / degrees_of_freedom).where(degrees_of_freedom > 0, noise)
+        noise = self._noise(problem, backend, batch, misfit, count)
         strengths = (noise[:, None] / self.typical.spread.square()).log2().round().exp2()
         return batch._replace(prior=strengths, prior_mean=self.mean(batch)), misfit + _SLACK * count * noise
 
@@ -79,6 +81,17 @@ class DefaultPrior(NamedTuple):
 
     def _deviation(self, batch: Batch, latents: Tensor) -> Tensor:
         return ((latents - self.mean(batch)) / self.typical.spread).square().mean(1).sqrt()
+
+    def _noise(self, problem: Problem, backend: Backend, batch: Batch, misfit: Tensor, count: Tensor) -> Tensor:
+        """(rows,): what noise is taken to cost one of the `count` observed cells."""
+        if known := _dispersion(problem):
+            return torch.full_like(misfit, known)
+        noise = _NOISE_SHARE * self._signal(problem, backend, batch)
+        degrees_of_freedom = count - len(self.typical.spread)
+        if not isinstance(problem.loss, CellLoss):
+            return noise
+        # The cells that the latent cannot absorb show the noise.
+        return noise.minimum(_SLACK * misfit / degrees_of_freedom).where(degrees_of_freedom > 0, noise)
 
     def _signal(self, problem: Problem, backend: Backend, batch: Batch) -> Tensor:
         """How much more an observed cell of a typical point costs than that of their mean. For "l2", its variance."""

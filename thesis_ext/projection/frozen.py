@@ -174,9 +174,14 @@ class FrozenProjection(Projector):
         def places() -> list[int]:
             return [tensor.data_ptr() for tensor in (*self._registered(), *(copy for _, copy in self._outside.pairs))]
 
+        def moved(copy: Tensor) -> Tensor:
+            if copy.is_complex():  # Asked for a real dtype, torch would drop the imaginary part.
+                return torch.view_as_complex(moved(torch.view_as_real(copy.resolve_conj())))
+            return EvalView()(fn(copy))
+
         before = places()
         super()._apply(fn, recurse)
-        self._outside.pairs = [(original, EvalView()(fn(copy))) for original, copy in self._outside.pairs]
+        self._outside.pairs = [(original, moved(copy)) for original, copy in self._outside.pairs]
         if places() != before:  # Otherwise the plans stay, since a CUDA graph may be reading them.
             self._prepare()
         return self

@@ -18,6 +18,7 @@ class CellLoss(ABC):
 
     kind: ClassVar[LossKind]
     domain: ClassVar[tuple[float, float] | None] = None  # Of the predictions and the targets, if it is limited.
+    dispersion: ClassVar[float] = 0.0  # What noise costs a cell, if a likelihood says so. It sets the default prior.
 
     @property
     def parameter(self) -> float:
@@ -92,57 +93,62 @@ class Huber(CellLoss):
         return 2 * ((prediction - target).abs() <= self.delta).to(prediction.dtype)
 
 
+class _Deviance:
+    """Half the Poisson deviance of a `count` from its `mean`, both shifted a little to keep their logarithms finite.
+
+    Written in their ratio, its rounding errors cancel near a perfect fit. An operator's rounding may take the mean
+    below zero, where the deviance goes on with a slope of −1.
+    """
+
+    def __init__(self, mean: Tensor, count: Tensor, shift: float = 1e-12) -> None:
+        self.mean, self.count, self.rate = mean, count + shift, mean.clamp(min=0) + shift
+        self.ratio = self.count / self.rate
+
+    @classmethod
+    def of_zeros(cls, probability: Tensor, target: Tensor) -> "_Deviance":
+        """The shift is larger, since a sigmoid rounds to 1."""
+        return cls(1 - probability, 1 - target, torch.finfo(probability.dtype).eps)
+
+    def value(self) -> Tensor:
+        return self.count * self.ratio.log() - self.rate * (self.ratio - 1) + self.mean.neg().relu()
+
+    def slope(self) -> Tensor:
+        return (1 - self.ratio).masked_fill(self.mean < 0, -1)
+
+    def curvature(self) -> Tensor:
+        return (self.ratio / self.rate).masked_fill(self.mean < 0, 0)
+
+
 @dataclass(frozen=True)
 class Poisson(CellLoss):
-    """Half the deviance: the negative log-likelihood of a count, less its least value."""
+    """The negative log-likelihood of a count, less its least value."""
 
-    kind, domain = LossKind.POISSON, (0, math.inf)
+    kind, domain, dispersion = LossKind.POISSON, (0, math.inf), 0.5
 
     def value(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return _deviance(*_of_ones(prediction, target))
+        return _Deviance(prediction, target).value()
 
     def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
-        mean, count = _of_ones(prediction, target)
-        return 1 - count / mean
+        return _Deviance(prediction, target).slope()
 
     def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
-        mean, count = _of_ones(prediction, target)
-        return count / mean.square()
+        return _Deviance(prediction, target).curvature()
 
 
 @dataclass(frozen=True)
 class Bce(CellLoss):
     """The binary cross-entropy less the target's entropy, which is the sum of the ones' and the zeros' deviances."""
 
-    kind, domain = LossKind.BCE, (0, 1)
+    kind, domain, dispersion = LossKind.BCE, (0, 1), 0.5
 
     def value(self, prediction: Tensor, target: Tensor) -> Tensor:
-        return Poisson().value(prediction, target) + _deviance(*_of_zeros(prediction, target))
+        return _Deviance(prediction, target).value() + _Deviance.of_zeros(prediction, target).value()
 
     def slope(self, prediction: Tensor, target: Tensor) -> Tensor:
-        mean, count = _of_zeros(prediction, target)
-        return Poisson().slope(prediction, target) - (1 - count / mean)
+        return _Deviance(prediction, target).slope() - _Deviance.of_zeros(prediction, target).slope()
 
     def curvature(self, prediction: Tensor, target: Tensor) -> Tensor:
-        mean, count = _of_zeros(prediction, target)
-        return Poisson().curvature(prediction, target) + count / mean.square()
-
-
-def _deviance(mean: Tensor, count: Tensor) -> Tensor:
-    """Written in the ratio alone, its rounding errors cancel near a perfect fit."""
-    ratio = count / mean
-    return count * ratio.log() - mean * (ratio - 1)
-
-
-def _of_ones(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the count, shifted to keep their logarithms finite at 0."""
-    return prediction + 1e-12, target + 1e-12
-
-
-def _of_zeros(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Those of the other outcome. A larger shift is needed, since a sigmoid rounds to 1."""
-    shift = torch.finfo(prediction.dtype).eps
-    return 1 - prediction + shift, 1 - target + shift
+        return _Deviance(prediction, target).curvature() + _Deviance.of_zeros(prediction, target).curvature()
 
 
 Loss = CellLoss | Callable[[Tensor, Tensor], Tensor]

@@ -28,7 +28,8 @@ void fill(const py::dict& fields, cuda::DefaultPrior& params) {
   TX_FIELD(chosen);
   if (!params.chosen) return;
   TX_FIELD(enough), TX_FIELD(centres), TX_FIELD(centre_stride), TX_FIELD(spread);
-  TX_FIELD(samples), TX_FIELD(sample_count), TX_FIELD(noise_share), TX_FIELD(far), TX_FIELD(slack);
+  TX_FIELD(samples), TX_FIELD(sample_count), TX_FIELD(dispersion);
+  TX_FIELD(noise_share), TX_FIELD(far), TX_FIELD(slack);
 }
 
 void fill(const py::dict& fields, cuda::Known& params) {
