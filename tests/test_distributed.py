@@ -107,4 +107,5 @@ print("alive" if group() else "gone")
 def test_the_group_and_its_threads_end_with_the_block():
     """In a new process, where the first optimiser has yet to import its modules."""
     environment = os.environ | {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": LOOPBACK}
-    assert subprocess.check_output([sys.executable, "-c", _TRAIN_AND_PART], env=environment, text=True) == "gone\n"
+    printed = subprocess.check_output([sys.executable, "-c", _TRAIN_AND_PART], env=environment, text=True)
+    assert printed.splitlines()[-1] == "gone"  # In torch 2.10, Gloo prints a line of its own first.

@@ -167,7 +167,7 @@ def test_a_cell_that_is_usual_for_its_column_but_not_for_its_row_is_odder_than_a
 def test_categories_are_filled_in_the_column_s_type(fitted, kind):
     table = customers(200, seed=1)
     gappy = table.assign(region=table["region"].mask(table.index > 0))
-    gappy = pl.from_pandas(gappy) if kind == "polars" else gappy.astype({"region": kind})
+    gappy = pl.from_pandas(gappy) if kind == "polars" else gappy.astype({"region": kind}).mask(gappy.isna())
     filled = fitted.impute(gappy)["region"]
     assert np.mean(np.array(filled) == table["region"]) > 0.97
     assert str(filled.dtype) == str(gappy["region"].dtype)
