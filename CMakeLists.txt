@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.24)
 project(thesis_ext LANGUAGES CXX)
 
 option(TX_WERROR "Treat compiler warnings, and register spills in CUDA kernels, as errors" OFF)
-option(TX_MODULES "Build the Python modules, and not only the library of CPU kernels" ON)
 option(TX_SHIM "Also build the CUDA kernels for the tests' CPU shim, into build/shim" OFF)
 option(TX_SANITIZE "Also build the CPU kernels and the shim with ASan and UBSan, into build/sanitized" OFF)
 
@@ -41,9 +40,6 @@ function(tx_add_cpu_kernels name)
   endforeach()
 endfunction()
 tx_add_cpu_kernels(cpu)
-if(NOT TX_MODULES)
-  return()
-endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
