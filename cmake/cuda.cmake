@@ -22,7 +22,8 @@ target_link_libraries(_cuda PRIVATE cuda_bindings)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 # The static runtime's symbols stay private, so they never mix with those of the runtime that PyTorch loads.
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
-target_compile_options(_cuda PRIVATE --threads=0 -Xcompiler=-Wall,-Wextra)
+# Clang would report each unused function of cuda_fp16.h, which nvcc hands it as if it were our code.
+target_compile_options(_cuda PRIVATE --threads=0 -Xcompiler=-Wall,-Wextra,-Wno-unused-function)
 if(TX_WERROR)
   target_compile_options(_cuda PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
 endif()
