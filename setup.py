@@ -10,6 +10,7 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 ROOT = Path(__file__).parent.resolve()
 CPU = Extension("thesis_ext._native", sources=[])
@@ -27,8 +28,9 @@ class CMakeBuild(build_ext):
         ]
         # A build folder left by an isolated build names tools that are gone, so each environment gets its own.
         folder = ROOT / "build" / f"cmake-{zlib.crc32(pybind11.get_cmake_dir().encode()):08x}"
-        subprocess.run(["cmake", "-S", ROOT, "-B", folder, *options], check=True)
-        subprocess.run(["cmake", "--build", folder], check=True)
+        for arguments in (["-S", ROOT, "-B", folder, *options], ["--build", folder]):
+            if subprocess.run(["cmake", *arguments]).returncode:
+                raise CompileError("CMake failed; its output above says why")  # A traceback would bury that output.
 
     def copy_extensions_to_source(self) -> None:
         """An in-place build without CUDA must not leave the CUDA module of an earlier one."""
