@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map_only
 
+from .._exporting import is_exporting
 from .modes import can_read, is_transformed
 
 _STOCK_FORWARDS = nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward
@@ -51,7 +52,7 @@ def _before_padding(
     network: nn.Module, layer: nn.RNNBase, inputs: Tensor, start: Tensor | None, end: Tensor, lengths: Tensor
 ) -> Tensor:
     """`end`, with the sequences that have padding run again without it; or with NaN for them, where that cannot be."""
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():  # The layer broke the graph already.
+    if torch.compiler.is_dynamo_compiling() and not is_exporting():  # The layer broke the graph already.
         return torch.compiler.disable(_before_padding)(network, layer, inputs, start, end, lengths)
     is_short = (lengths > 0) & (lengths < inputs.shape[1])
     is_altered = any("forward" in module.__dict__ or module._forward_pre_hooks for module in (network, layer))
@@ -84,5 +85,5 @@ def _from_layer(layer: nn.RNNBase, rows: Any, dtype: torch.dtype) -> Tensor:
         hidden, cell = rows
         if layer.proj_size:
             hidden = F.pad(hidden, (0, layer.hidden_size - layer.proj_size))
-        rows = torch.stack([hidden, cell], dim=1).flatten(0, 1)
+        rows = torch.stack([hidden, cell], dim=1).flatten(0, -3)  # torch.export in 2.10 adds an axis of size 1.
     return rows.detach().transpose(0, 1).to(dtype)

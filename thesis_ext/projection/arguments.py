@@ -43,7 +43,7 @@ class Arguments(NamedTuple):
         return arguments
 
     def has_more_than_init(self) -> bool:
-        return bool(self.context) or not (self.mask is self.weight is self.operator is self.prior_mean is None)
+        return len(self.context) > 0 or not (self.mask is self.weight is self.operator is self.prior_mean is None)
 
 
 def inspect_for(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thesis_ext._checks import whole_number
+from thesis_ext._exporting import is_exporting
 from thesis_ext._ops import cuda
 from thesis_ext.projection import options
 from thesis_ext.projection.anchors import MAX_STARTS
@@ -139,7 +140,7 @@ class ManifoldProjection(Projector):
         )
 
     def _solve(self, arguments: Arguments) -> Projection:
-        if torch.compiler.is_exporting() or torch._C._is_tracing():
+        if is_exporting() or torch._C._is_tracing():
             raise RuntimeError(
                 "ManifoldProjection checks its weights at every call, which cannot be recorded; "
                 "export or trace layer.freeze() instead"
