@@ -28,6 +28,7 @@ _LOSS_RESULTS = "loss", "nll", "kl", "encoder_state.end", "decoder_state.end"
 _LOSS_GRADS = "weight_grads", "x_grad", "y_grad", "side_grad", "encoder_state.start_grad", "decoder_state.start_grad"
 
 
+# These two have methods and no properties, since torch 2.10 cannot compile a named tuple's property.
 class Sizes(NamedTuple):
     """The sizes of the encoder or of the decoder."""
 
@@ -37,7 +38,6 @@ class Sizes(NamedTuple):
     head: int
     outputs: int  # Means and raw standard deviations together, or logits.
 
-    @property
     def state(self) -> tuple[int, int]:
         """The shape of one sequence's state: h and c of each layer in turn."""
         return 2 * self.layers, self.hidden
@@ -49,12 +49,11 @@ class LossInputs(NamedTuple):
     x: Tensor
     y: Tensor  # Class labels if it is int64.
     side: Tensor | None
-    encoder_state: Tensor | None  # (batch, *Sizes.state)
-    decoder_state: Tensor | None  # (batch, 1, *Sizes.state)
+    encoder_state: Tensor | None  # (batch, *Sizes.state())
+    decoder_state: Tensor | None  # (batch, 1, *Sizes.state())
     noise: Tensor
     mask: Tensor | None
 
-    @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
         return self.x, self.y, self.side, self.encoder_state, self.decoder_state
 
@@ -115,14 +114,14 @@ def run_loss(
 def loss_outputs(
     inputs: LossInputs, weights: Sequence[Tensor], wanted: Sequence[bool], sizes: tuple[Sizes, Sizes]
 ) -> tuple[Tensor, ...]:
-    """Room for the loss, nll, kl, both last states, and the gradients of the weights and of `inputs.differentiable`.
+    """Room for the loss, nll, kl, both last states, and the gradients of the weights and of `inputs.differentiable()`.
 
     `wanted` says which gradients to compute; the others are empty. The weights', end to end, come with any other.
     """
     batch = inputs.x.shape[0]
-    shapes = [(), (), (), (batch, *sizes[0].state), (batch, 1, *sizes[1].state)]
+    shapes = [(), (), (), (batch, *sizes[0].state()), (batch, 1, *sizes[1].state())]
     shapes.append((sum(weight.numel() for weight in weights) if any(wanted) else 0,))
-    for tensor, used in zip(inputs.differentiable, wanted[1:], strict=True):
+    for tensor, used in zip(inputs.differentiable(), wanted[1:], strict=True):
         shapes.append(tensor.shape if used and tensor is not None and tensor.is_floating_point() else (0,))
     return tuple([inputs.x.new_empty(shape) for shape in shapes])
 
@@ -144,8 +143,8 @@ def bottleneck_predict(
     outputs = {
         "mean": mean,
         "std": torch.empty_like(mean),
-        "encoder_state.end": x.new_empty((batch, *sizes[0].state)),
-        "decoder_state.end": x.new_empty((batch, paths, *sizes[1].state)),
+        "encoder_state.end": x.new_empty((batch, *sizes[0].state())),
+        "decoder_state.end": x.new_empty((batch, paths, *sizes[1].state())),
     }
     tensors = _sequences(sizes, x, side, encoder_state, decoder_state, paths) | outputs
     tensors["noise"] = _dense("noise", noise, (steps, paths, sizes[0].outputs // 2), x)
@@ -215,8 +214,8 @@ def _sequences(
     return {
         "x": _dense("x", x, (batch, steps, encoder.inputs), x),
         "side": _dense("side", side, (batch, steps, sides), x),
-        "encoder_state.start": _dense("encoder_state", encoder_state, (batch, *encoder.state), x),
-        "decoder_state.start": _dense("decoder_state", decoder_state, (batch, paths, *decoder.state), x),
+        "encoder_state.start": _dense("encoder_state", encoder_state, (batch, *encoder.state()), x),
+        "decoder_state.start": _dense("decoder_state", decoder_state, (batch, paths, *decoder.state()), x),
     }
 
 

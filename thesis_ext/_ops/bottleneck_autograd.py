@@ -26,12 +26,12 @@ _RESULTS, _GRADS = 5, 6  # The two parts of `loss_outputs`.
 def bottleneck_loss(inputs: LossInputs, weights: Sequence[Tensor], beta: float | Tensor) -> tuple[Tensor, ...]:
     """The loss, nll and kl, and both last states.
 
-    The first three are differentiable once, with respect to the weights and `inputs.differentiable`. A `beta` that is a
-    scalar tensor is read on its device.
+    The first three are differentiable once, with respect to the weights and `inputs.differentiable()`. A `beta` that is
+    a scalar tensor is read on its device.
     """
     wanted = [False] * _GRADS
     if torch.is_grad_enabled():
-        of_inputs = [tensor is not None and tensor.requires_grad for tensor in inputs.differentiable]
+        of_inputs = [tensor is not None and tensor.requires_grad for tensor in inputs.differentiable()]
         wanted = [any(weight.requires_grad for weight in weights), *of_inputs]
     if torch.compiler.is_compiling() or isinstance(beta, Tensor):
         # As a product, a float that changes becomes an input of the graph, and does not compile it again.

@@ -242,7 +242,7 @@ class CausalIB(nn.Module):
             raise TypeError(f"state must be the `state` of an earlier result, got {type(state).__name__}")
         shapes: list[tuple[int, int] | None]
         if weights:  # torch.compile breaks its graph on touching an nn.LSTM.
-            shapes = [sizes.state for sizes in read_sizes([weight.shape for weight in weights])]
+            shapes = [sizes.state() for sizes in read_sizes([weight.shape for weight in weights])]
         elif is_bidirectional(self.encoder) or is_bidirectional(self.decoder):
             raise ValueError("a bidirectional layer reads later steps, so it cannot go on from a state; feed x whole")
         else:
