@@ -82,11 +82,23 @@ def test_the_global_minimum_is_found():
     close(result.latents, [[1.241], [-1.241]], atol=1e-3)
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.1])
-def test_a_row_that_starts_at_its_answer_stops_at_once(path, noise):
+def off_the_manifold():
     decoder = mlp(3, 20, 9)
-    x, _ = near(decoder, 40, 3, noise=noise)
-    init = tx.ManifoldProjection(copy.deepcopy(decoder).double()).solve(x.double()).latents.float()
+    x, _ = near(decoder, 40, 3, noise=0.1)
+    return decoder, x, tx.ManifoldProjection(copy.deepcopy(decoder).double()).solve(x.double()).latents.float()
+
+
+def one_ulp_off_the_manifold():
+    """Multiples of 1/32 decode without rounding, so the residuals are the same whatever the order of the sums."""
+    decoder, latents = mlp(3, 20, 9, activation=nn.ReLU), (32 * normal(40, 3)).round() / 32
+    decoder.load_state_dict({name: (32 * value).round() / 32 for name, value in decoder.state_dict().items()})
+    points = decoder(latents).detach()
+    return decoder, points.nextafter(2 * points), latents
+
+
+@pytest.mark.parametrize("problem", [off_the_manifold, one_ulp_off_the_manifold])
+def test_a_row_that_starts_at_its_answer_stops_at_once(path, problem):
+    decoder, x, init = problem()
     init[0] += 1
     result = tx.ManifoldProjection(path(decoder)).solve(x, init=init)
     assert result.converged.all()
