@@ -199,7 +199,8 @@ def aarch64(shared: Site) -> None:
         CMAKE_ARGS=shlex.join(["-DTX_WERROR=ON", *target]),
         THESIS_EXT_CUDA="0",
     )
-    site.test("tests/projection")
+    # Emulated, the large decoder of that one test takes longer than all the others together.
+    site.test("tests/projection", "--deselect", "tests/projection/test_low_rank.py::test_the_answers")
 
 
 CHECKS = {check.__name__: check for check in (wheel, git_gcc, old_cpu, git_clang, git_clang_cuda, lowest, aarch64)}
