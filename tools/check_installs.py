@@ -20,7 +20,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so|ld-linux")
-IGNORED_VARIABLES = re.compile(r"PYTHON|THESIS_EXT_(CUDA|ISA)|TORCH_CUDA_ARCH_LIST|CMAKE_ARGS")
+IGNORED_VARIABLES = re.compile(r"PYTHON|THESIS_EXT_(CUDA|ISA)|TORCH_CUDA_ARCH_LIST|CMAKE_ARGS|OPENBLAS_CORETYPE")
 STRICT = {"CMAKE_ARGS": "-DTX_WERROR=ON"}
 
 
