@@ -169,7 +169,7 @@ def unpack_aarch64_python(site: Site, root: Path) -> Path:
 
 
 def add_aarch64_wheels(site: Site, packages: Path) -> None:
-    """Install what the layer and its tests import. pip runs natively, as it is ten times slower under emulation."""
+    """Install what the layer and its tests import. pip runs natively, as it takes minutes under emulation."""
     pip = [sys.executable, "-m", "pip", "install", "--constraint", site.constraints, "--target", packages]
     pip += ["--only-binary=:all:", "--python-version", packages.parent.name.removeprefix("python")]
     pip += ["--platform=manylinux2014_aarch64", *(f"--platform=manylinux_2_{minor}_aarch64" for minor in range(24, 29))]
@@ -199,7 +199,7 @@ def aarch64(shared: Site) -> None:
         CMAKE_ARGS=shlex.join(["-DTX_WERROR=ON", *target]),
         THESIS_EXT_CUDA="0",
     )
-    # Emulated, the large decoder of that one test takes longer than all the others together.
+    # Emulated, each of the eight cases of that test takes about a minute.
     site.test("tests/projection", "--deselect", "tests/projection/test_low_rank.py::test_the_answers")
 
 
