@@ -162,8 +162,10 @@ def unpack_aarch64_python(site: Site, root: Path) -> Path:
         (root / "lib").symlink_to("usr/lib")
 
     # With -0 the script becomes sys.executable, so that virtual environments and subprocesses are emulated too.
+    # On qemu's default CPU, torch's transposed convolution ends in an illegal instruction.
     python, quoted = root / "usr/bin/python", shlex.quote(str(root))
-    python.write_text(f'#!/bin/sh\nexec qemu-aarch64 -L {quoted} -0 "$0" {quoted}/usr/bin/python3 "$@"\n')
+    emulator = f'qemu-aarch64 -cpu neoverse-n1 -L {quoted} -0 "$0"'
+    python.write_text(f'#!/bin/sh\nexec {emulator} {quoted}/usr/bin/python3 "$@"\n')
     python.chmod(0o755)
     return python
 
