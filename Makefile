@@ -3,6 +3,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+AVX512 = $(shell grep -m1 -ow avx512vl /proc/cpuinfo 2>/dev/null)
 
 # `make install` and `make demo` build the CUDA kernels for this machine's GPUs alone, and not at all if it has none.
 GPUS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*'))
@@ -52,9 +53,9 @@ check-installs:
 bench: install
 	$(VENV)/bin/pip install --quiet -c constraints.txt jax optimistix
 	$(VENV)/bin/pytest benchmarks --benchmark-quiet --benchmark-json=build/benchmarks.json
-	THESIS_EXT_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 $(VENV)/bin/pytest \
-		benchmarks/test_problems.py -k "test_batch and (thesis- or vae-)" --benchmark-quiet --benchmark-json=build/avx2.json
-	$(VENV)/bin/python -m benchmarks.report build/benchmarks.json build/avx2.json
+	$(if $(AVX512),THESIS_EXT_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 $(VENV)/bin/pytest \
+		benchmarks/test_problems.py -k "test_batch and (thesis- or vae-)" --benchmark-quiet --benchmark-json=build/avx2.json)
+	$(VENV)/bin/python -m benchmarks.report build/benchmarks.json $(if $(AVX512),build/avx2.json)
 
 format: install
 	$(VENV)/bin/ruff check --fix .

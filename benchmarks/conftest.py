@@ -7,13 +7,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import joblib
 import pytest
 import torch
 
 from benchmarks.gpu import backend, bench  # noqa: F401
 from tests.conftest import data_dir, threads  # noqa: F401
 
-SECONDS_PER_CONTENDER = 1.0
+SECONDS_PER_CONTENDER = 0.4
+SECONDS_OF_A_LONG_CALL = 1.5  # Shorter ones are timed three times or more.
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +34,20 @@ def trained(mnist, pytestconfig):
 
     folder = pytestconfig.cache.mkdir("decoders")
     return functools.cache(lambda name: decoders.trained(name, mnist[0], mnist[2], folder))
+
+
+@pytest.fixture(scope="session")
+def remember(pytestconfig):
+    """`remember(key, search)` is `search()`, kept until `key` or the code that defines and tunes the peers changes."""
+    sources = [
+        Path(__file__).with_name(f"{name}.py").read_text() for name in ("best_loop", "peers", "cases", "untuned")
+    ]
+
+    @joblib.Memory(pytestconfig.cache.mkdir("tuning"), verbose=0).cache(ignore=["search"])
+    def recall(sources, key, search):
+        return search()
+
+    return functools.partial(recall, sources)
 
 
 def _timed(function):
@@ -67,9 +83,9 @@ def measure(benchmark):
         if not once:
             answer, seconds = _timed(function)
             quality = check(answer)
-            if seconds < 3 * SECONDS_PER_CONTENDER:  # The first call may have compiled or filled caches.
+            if seconds < 2 * SECONDS_OF_A_LONG_CALL:  # The first call may have compiled or filled caches.
                 seconds = _timed(function)[1]
-            rounds = min(200, max(3 if seconds < SECONDS_PER_CONTENDER else 1, int(SECONDS_PER_CONTENDER / seconds)))
+            rounds = min(200, max(3 if seconds < SECONDS_OF_A_LONG_CALL else 1, int(SECONDS_PER_CONTENDER / seconds)))
         resident = _reset_peak_memory() if memory else None
         last = benchmark.pedantic(function, rounds=rounds)
         peak = resident and max(0.0, _memory("VmHWM") - resident)

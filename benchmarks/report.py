@@ -13,9 +13,10 @@ from benchmarks.timings import duration, environment, ratio, read_timings
 from thesis_ext.io.atomic import atomic_path
 
 DOCS = Path(__file__).parents[1] / "docs"
+NARROWED = "Trained decoders, with AVX2 alone"  # Only a CPU with AVX-512 runs it.
 SECTIONS = [
     "Trained decoders",
-    "Trained decoders, with AVX2 alone",
+    NARROWED,
     "Untuned problems",
     "One point",
     "Training through the layer",
@@ -69,7 +70,7 @@ def losses(sections):
     """Every case in which a peer is faster than one of our contenders, with the fastest peer and our slowest."""
     rows = []
     for section in SECTIONS:
-        for case, timings in sections[section].items():
+        for case, timings in sections.get(section, {}).items():
             ours = max((timing for timing in timings if timing.ours), key=lambda timing: timing.seconds)
             if (found := peers(timings)) and (peer := found[0]).seconds < ours.seconds:
                 variant = ours.contender.partition(",")[1:]
@@ -100,7 +101,7 @@ def main(paths):
     curves = sections.pop("Plot", {})
     tables = "\n\n".join(f"### {name}\n\n{table(sections[name])}" for name in sorted(sections, key=SECTIONS.index))
     print(f"{environment(runs[0])}\n\n{tables}")
-    if missing := [name for name in SECTIONS if name not in sections] + ["Plot"] * (not curves):
+    if missing := [name for name in SECTIONS if name not in [*sections, NARROWED]] + ["Plot"] * (not curves):
         print(f"\nThe docs are left as they were, since this run lacks: {'; '.join(missing)}.")
         return
     blocks = {"summary": f"{summary(sections)}\n\n{environment(runs[0])}", "losses": losses(sections), "tables": tables}

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -17,32 +18,39 @@ FIELDS = (cases.siren, cases.deep_sdf)  # Their loops take longest to tune.
 IN_OTHER_MINIMA = pytest.mark.xfail(reason="a few shapes end in worse local minima, which puts the mean 1.4% too high")
 
 
-@pytest.fixture(scope="module")
-def prepared(trained, mnist):
-    """For a case: itself, its best loop, and the seconds spent tuning that."""
+class Prepared(NamedTuple):
+    case: cases.Case
+    loop: best_loop.Loop
+    seconds_of_tuning: float
+    long_run: torch.Tensor  # The objectives of the first rows after 600 steps of the loop.
 
-    @functools.cache
-    def prepare(make):
-        case = make(trained, mnist[1][:ROWS], mnist[3][:ROWS])
+
+@pytest.fixture(scope="module")
+def prepare(remember):
+    def run(case, sample_rows=None):
         start, ours = case.starter()(case.x), case.objective(case.layer().solve(case.x, **case.arguments).latents)
-        rows = slice(8 if make in FIELDS else 64)
-        sample = case.rows(rows).objective, start[rows], ours[rows].mean().item()
-        return case, *best_loop.tune(case.objective, start, ours.mean().item(), sample)
 
-    return prepare
+        def search():
+            rows = slice(sample_rows)
+            sample = sample_rows and (case.rows(rows).objective, start[rows], ours[rows].mean().item())
+            loop, seconds = best_loop.tune(case.objective, start, ours.mean().item(), sample)
+            return loop, seconds, loop._replace(steps=600).run(case.rows(slice(200)).objective, start[:200])
 
-
-@pytest.fixture(scope="module")
-def long_run(prepared):
-    """For a case, the objectives of its first rows after 600 steps of its best loop."""
-
-    @functools.cache
-    def run(make):
-        case, loop, _ = prepared(make)
-        first = case.rows(slice(200))
-        return loop._replace(steps=600).run(first.objective, case.starter()(first.x))
+        return Prepared(case, *remember((case.title, ours.tolist()), search))
 
     return run
+
+
+@pytest.fixture(scope="module")
+def prepared(prepare, trained, mnist):
+    rows = mnist[1][:ROWS], mnist[3][:ROWS]
+    return functools.cache(lambda make: prepare(make(trained, *rows), 8 if make in FIELDS else 64))
+
+
+@pytest.fixture(scope="module", params=untuned.CASES, ids=lambda make: make.__name__)
+def untuned_problem(request, prepare):
+    torch.manual_seed(0)
+    return prepare(request.param())
 
 
 def describe(objectives):
@@ -72,8 +80,8 @@ def batches():
 
 
 @pytest.mark.parametrize(("make", "contender"), list(batches()))
-def test_batch(measure, prepared, long_run, make, contender):
-    case, loop, seconds = prepared(make)
+def test_batch(measure, prepared, make, contender):
+    case, loop, seconds, long_run = prepared(make)
     title, starter = f"{SECTION}: {case.title}, batch {len(case.x):,}", case.starter()
     if contender == "best loop":
         name = f"best loop, {loop}, tuned in {seconds:.0f} s"
@@ -86,30 +94,21 @@ def test_batch(measure, prepared, long_run, make, contender):
         warm = case.layer().freeze() if contender == "frozen" else case.layer()
         layer = case.layer if contender == "first call" else lambda: warm
         run = lambda: [layer().solve(case.x, **case.arguments)]  # noqa: E731
-        check = functools.partial(check_ours, case, long_run=long_run(make))
+        check = functools.partial(check_ours, case, long_run=long_run)
         (result,) = measure(title, f"thesis-ext, {contender}", run, check)
-        assert gap(result.objective, long_run(make)) <= 0.01
-
-
-@functools.cache
-def prepare_untuned(make):
-    torch.manual_seed(0)
-    case = make()
-    start, result = case.starter()(case.x), case.layer().solve(case.x, **case.arguments)
-    assert result.fused == ("autograd" not in case.title)
-    return case, start, best_loop.tune(case.objective, start, case.objective(result.latents).mean().item())[0]
+        assert gap(result.objective, long_run) <= 0.01
 
 
 @pytest.mark.parametrize("contender", ["thesis-ext", "best loop"])
-@pytest.mark.parametrize("make", untuned.CASES, ids=lambda make: make.__name__)
-def test_untuned(measure, make, contender):
-    case, start, loop = prepare_untuned(make)
-    title, layer = f"Untuned problems: {case.title}, batch {len(case.x)}", case.layer()
+def test_untuned(measure, untuned_problem, contender):
+    case, loop, _, long_run = untuned_problem
+    title, layer, start = f"Untuned problems: {case.title}, batch {len(case.x)}", case.layer(), case.starter()(case.x)
     if contender == "best loop":
         measure(title, f"best loop, {loop}", lambda: loop.run(case.objective, start), describe)
     else:
-        check = functools.partial(check_ours, case, long_run=loop._replace(steps=600).run(case.objective, start))
-        measure(title, contender, lambda: [layer.solve(case.x, **case.arguments)], check)
+        check = functools.partial(check_ours, case, long_run=long_run)
+        (result,) = measure(title, contender, lambda: [layer.solve(case.x, **case.arguments)], check)
+        assert result.fused == ("autograd" not in case.title)
 
 
 @pytest.mark.parametrize(
@@ -121,11 +120,12 @@ def test_untuned(measure, make, contender):
     ],
     ids=str,
 )
-def test_objective_against_time(measure, trained, mnist, contender, effort):
+def test_objective_against_time(measure, remember, trained, mnist, contender, effort):
     case = cases.thesis(trained, mnist[1][:250], None)
     if contender == "best loop":
         starter = case.starter()
-        loop = best_loop.with_steps(effort, case.objective, starter(case.x))
+        start = starter(case.x)
+        loop = remember((effort, start.tolist()), lambda: best_loop.with_steps(effort, case.objective, start))
         run = lambda: loop.run(case.objective, starter(case.x))  # noqa: E731
     elif contender == "usual loop":
         adam = peers.TUNED._replace(steps=effort[0], restarts=effort[1])
@@ -141,7 +141,7 @@ def test_objective_against_time(measure, trained, mnist, contender, effort):
 @pytest.mark.parametrize("make", [cases.thesis, cases.vae, cases.wide, *cases.COMMON], ids=lambda make: make.__name__)
 def test_one_point(measure, prepared, make, contender):
     """Points come one at a time. The loop is the one that was tuned on the batch."""
-    case, loop, _ = prepared(make)
+    case, loop, *_ = prepared(make)
     points, starter = [case.rows(slice(row, row + 1)) for row in range(POINTS)], case.starter()
     time_it = functools.partial(measure, f"One point: {case.title}", scale=1 / POINTS, memory=False)
 

@@ -96,13 +96,6 @@ def test_one_thread(measure, threads, trained, mnist, contender):
 
 
 @functools.cache
-def against_cheapest_adam(case, decoder, x, dim):
-    sample = x[: 100 if x.shape[1] > 100 else 256]
-    goal = tx.ManifoldProjection(decoder, dim).solve(sample).distance.mean().item()
-    return Problem(case, decoder, x, dim, peers.cheapest_adam(decoder, sample, dim, goal, most_steps=150))
-
-
-@functools.cache
 def random_problem(sizes, activation, rows):
     decoder = mlp(*sizes, activation=activation).requires_grad_(False)
     for module in decoder[::2]:
@@ -123,8 +116,12 @@ def random_problem(sizes, activation, rows):
         ((16, 2048, 2048, 300), nn.ReLU, 8),
     ],
 )
-def test_other_shapes(measure, sizes, activation, rows, contender):
-    against_cheapest_adam(*random_problem(sizes, activation, rows)).time(measure, contender)
+def test_other_shapes(measure, remember, sizes, activation, rows, contender):
+    case, decoder, x, dim = random_problem(sizes, activation, rows)
+    sample = x[: 100 if x.shape[1] > 100 else 256]
+    goal = tx.ManifoldProjection(decoder, dim).solve(sample).distance.mean().item()
+    adam = remember((case, goal), lambda: peers.cheapest_adam(decoder, sample, dim, goal, most_steps=150))
+    Problem(case, decoder, x, dim, adam).time(measure, contender)
 
 
 @pytest.mark.parametrize("contender", ["eager", "JAX", OURS])

@@ -39,7 +39,7 @@ def nearest(problem):
 
 def solve_in_halves(problem):
     """The rows with gaps are solved again under a prior."""
-    rule = PriorRule(problem.packed.outputs, torch.zeros(1, 6), torch.ones(6), normal(2, 6), 0.1, 0.0, 10.0)
+    rule = PriorRule(problem.packed.outputs, torch.zeros(1, 6), torch.ones(6), normal(2, 6), 0.0, 0.1, 0.0, 10.0)
     arguments = problem.quasi_newton(4).method, problem.starts[:, None], problem.observed(), Prior()
     return gpu_solve.solve(quantize(problem.packed), *arguments, race=0, most_approximate=2, rule=rule)
 
