@@ -196,17 +196,15 @@ class Planner:
 
     def _count_starts(self, request: Request, solver: Solver, searched: Survey | None) -> tuple[int, int]:
         """How many starts a row gets, and after how many evaluations only the best goes on; 0 if all run to the end."""
-        dim, anchors = self.space.dim, self.snapshot.anchors
+        dim, bare = self.space.dim, self.snapshot.anchors is None
         if request.init or self.settings.starts or isinstance(solver, AdamSolver):
             return 0 if request.init else self.settings.starts or 1, 0
         if searched is None:
-            count = _RACED_STARTS if dim < _GUESS_FROM_DIM or anchors is not None else 1
-        elif anchors is not None:
-            count = 1 + request.prior_mean
-        elif dim < min(self.cells, MOST_PRECONDITIONED) and searched.reliability < _NEARLY_SINGULAR:
+            count = _RACED_STARTS if dim < _GUESS_FROM_DIM or not bare else 1
+        elif bare and dim < min(self.cells, MOST_PRECONDITIONED) and searched.reliability < _NEARLY_SINGULAR:
             return _THOROUGH_STARTS + request.prior_mean, 0
         else:
-            count = 1 + (dim < _SPARSE_FROM_DIM) + (dim >= _GUESS_FROM_DIM) + request.prior_mean
+            count = 1 + (dim < _SPARSE_FROM_DIM) + (bare and dim >= _GUESS_FROM_DIM) + request.prior_mean
         # Under a loss of the user's, x need not be in the predictions' units, so the mean latent races too.
         count += searched is not None and not isinstance(self._loss, CellLoss)
         if count == 1 or dim >= _SPARSE_FROM_DIM:
