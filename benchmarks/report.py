@@ -1,6 +1,6 @@
-"""Prints the benchmarks' tables. If the run was whole, it also writes them and the plot into docs/benchmarks.md.
+"""Prints a suite's tables. If its run was whole, it also writes them into docs/benchmarks.md.
 
-Usage: python -m benchmarks.report RESULTS.json [MORE.json ...]; a later file's measurements replace an earlier one's.
+Usage: python -m benchmarks.report SUITE RESULTS.json [MORE.json ...]; later measurements replace earlier ones.
 """
 
 import json
@@ -14,23 +14,25 @@ from thesis_ext.io.atomic import atomic_path
 
 DOCS = Path(__file__).parents[1] / "docs"
 NARROWED = "Trained decoders, with AVX2 alone"  # Only a CPU with AVX-512 runs it.
-SECTIONS = [
-    "Trained decoders",
-    NARROWED,
-    "Untuned problems",
-    "One point",
-    "Training through the layer",
-    "Other peers and shapes",
-    "AdamSolver",
-    "Trust",
-    "Surfaces",
-    "Tables",
-    "Bottleneck loss, forward and backward",
-    "Bottleneck predictions",
-    "Forecasting",
-    "Bounds",
-    "Commands",
-]
+#: The sections of each make target.
+SUITES = {
+    "bench": [
+        "Trained decoders",
+        NARROWED,
+        "Untuned problems",
+        "One point",
+        "Training through the layer",
+        "Other peers and shapes",
+        "AdamSolver",
+        "Bottleneck loss, forward and backward",
+        "Bottleneck predictions",
+        "Tables",
+        "Forecasting",
+        "Bounds",
+        "Commands",
+    ],
+    "studies": ["Trust", "Surfaces"],
+}
 #: The rows of the first table: their titles, and the section and case of each.
 SUMMARY = {
     "Project 1,000 images, thesis decoder": ("Trained decoders", "thesis decoder with its codes, batch 1,000"),
@@ -69,8 +71,8 @@ def summary(sections):
 def losses(sections):
     """Every case in which a peer is faster than one of our contenders, with the fastest peer and our slowest."""
     rows = []
-    for section in SECTIONS:
-        for case, timings in sections.get(section, {}).items():
+    for section, cases in sections.items():
+        for case, timings in cases.items():
             ours = max((timing for timing in timings if timing.ours), key=lambda timing: timing.seconds)
             if (found := peers(timings)) and (peer := found[0]).seconds < ours.seconds:
                 variant = ours.contender.partition(",")[1:]
@@ -95,27 +97,33 @@ def table(cases):
     return markdown(["Case", "Contender", "Time:", "Against ours:", "Quality", "Peak memory:"], rows)
 
 
-def main(paths):
-    runs = [json.loads(Path(path).read_text()) for path in paths]
-    sections = read_timings(runs)
-    curves = sections.pop("Plot", {})
-    tables = "\n\n".join(f"### {name}\n\n{table(sections[name])}" for name in sorted(sections, key=SECTIONS.index))
-    print(f"{environment(runs[0])}\n\n{tables}")
-    if missing := [name for name in SECTIONS if name not in [*sections, NARROWED]] + ["Plot"] * (not curves):
-        print(f"\nThe docs are left as they were, since this run lacks: {'; '.join(missing)}.")
-        return
-    blocks = {"summary": f"{summary(sections)}\n\n{environment(runs[0])}", "losses": losses(sections), "tables": tables}
+def rewrite_page(suite, blocks):
     page = DOCS / "benchmarks.md"
     text = re.sub(
-        r"(<!-- make bench: (\w+) -->\n).*?(<!-- end -->)",
+        rf"(<!-- make {suite}: (\w+) -->\n).*?(<!-- end -->)",
         lambda block: f"{block[1]}\n{blocks[block[2]]}\n\n{block[3]}",
         page.read_text(encoding="utf-8"),
         flags=re.DOTALL,
     )
-    plot(*curves.popitem(), DOCS / "images" / "distance-against-time.png")
     with atomic_path(page) as path:
         path.write_text(text, encoding="utf-8")
 
 
+def main(suite, *paths):
+    runs = [json.loads(Path(path).read_text()) for path in paths]
+    timings, machine = read_timings(runs), environment(runs[0])
+    sections = {name: timings[name] for name in SUITES[suite] if name in timings}
+    tables = "\n\n".join([machine, *(f"### {name}\n\n{table(cases)}" for name, cases in sections.items())])
+    print(tables)
+    if missing := [name for name in SUITES[suite] if name not in [*sections, NARROWED]]:
+        print(f"\nThe docs are left as they were, since this run lacks: {'; '.join(missing)}.")
+        return
+    blocks = {"losses": losses(sections), "tables": tables}
+    if suite == "bench":
+        blocks["summary"] = f"{summary(sections)}\n\n{machine}"
+        plot(*timings["Plot"].popitem(), DOCS / "images" / "distance-against-time.png")
+    rewrite_page(suite, blocks)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])
