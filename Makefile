@@ -10,8 +10,9 @@ AVX512 = $(shell grep -m1 -ow avx512vl /proc/cpuinfo 2>/dev/null)
 GPUS := $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*'))
 BUILD = THESIS_EXT_CUDA=$${THESIS_EXT_CUDA-$(if $(GPUS),,0)} TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST-$(GPUS)}" \
 	CMAKE_ARGS="-DTX_WERROR=OFF -DTX_SHIM=OFF -DTX_SANITIZE=OFF $(CMAKE_ARGS)"
-# `make test` builds them wherever there is an nvcc, and fails on any warning or register spill.
-test: BUILD = TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST-7.5 9.0 $(GPUS)}" \
+# `make test` builds them wherever there is an nvcc, for the oldest GPU too, and fails on any warning or register spill.
+# `make check-installs` does that for all the others.
+test: BUILD = TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST-7.5 $(GPUS)}" \
 	CMAKE_ARGS="-DTX_WERROR=ON -DTX_SHIM=ON -DTX_SANITIZE=ON $(CMAKE_ARGS)"
 
 .PHONY: install demo docs test rehearsal bench studies lint format clean gpu-check check-installs

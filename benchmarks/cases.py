@@ -67,7 +67,7 @@ def measured(points, matrix):
 
 def thesis(trained, images, labels):
     decoder, codes = trained("thesis")
-    return Case("thesis decoder with its codes", decoder, (10,), images, {"anchors": codes})
+    return Case("thesis decoder with its training latents", decoder, (10,), images, {"anchors": codes})
 
 
 def vae(trained, images, labels):

@@ -35,7 +35,10 @@ SUITES = {
 }
 #: The rows of the first table: their titles, and the section and case of each.
 SUMMARY = {
-    "Project 1,000 images, thesis decoder": ("Trained decoders", "thesis decoder with its codes, batch 1,000"),
+    "Project 1,000 images, thesis decoder": (
+        "Trained decoders",
+        "thesis decoder with its training latents, batch 1,000",
+    ),
     "Project 1,000 images, VAE": ("Trained decoders", "VAE 20-400-784, batch 1,000"),
     "Project 1,000 images, conditional VAE": ("Trained decoders", "conditional VAE, batch 1,000"),
     "Project 100 images, DCGAN": ("Trained decoders", "DCGAN, batch 100"),

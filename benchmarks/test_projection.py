@@ -68,7 +68,7 @@ def thesis_problem(trained, images, note=""):
 def test_thesis_decoder(measure, trained, mnist, contender):
     problem = thesis_problem(trained, mnist[1][:1000])
     if contender == "codes":
-        problem.time(measure, f"{OURS}, training codes as anchors", anchors=trained("thesis")[1])
+        problem.time(measure, f"{OURS}, training latents as anchors", anchors=trained("thesis")[1])
     elif contender == "first call":
         cold = f"{OURS}, bare decoder, first call"
         problem.time_layer(measure, cold, lambda: tx.ManifoldProjection(problem.decoder).solve(problem.x).distance)

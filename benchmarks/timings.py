@@ -49,4 +49,4 @@ def duration(seconds):
 def ratio(value):
     if value < 0.1:
         return f"1/{1 / value:,.0f}"
-    return f"{value:.{0 if value >= 10 else 1 if value >= 1.2 else 2}f}×"
+    return f"{value:,.{0 if value >= 10 else 1 if value >= 1.2 else 2}f}×"
